@@ -1,0 +1,1 @@
+"""Rules, paths and settings, compiled into the table that the scanners walk."""

@@ -1,0 +1,29 @@
+"""What a wrong policy raises."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class PolicyError(ValueError):
+    """A policy can't be built. The message gives the place and what to change."""
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Put ``place`` in front of any PolicyError from the block."""
+    try:
+        yield
+    except PolicyError as error:
+        raise PolicyError(f"{place}: {error}") from None
+
+
+def unknown(kind: str, given: object, known: Iterable[str]) -> PolicyError:
+    """The error for a mistyped word, with the nearest valid spelling."""
+    spellings = {word.lower(): word for word in known}
+    message = f"unknown {kind} {given!r}."
+    if close := get_close_matches(str(given).lower(), spellings, n=1):
+        message += f" Did you mean {spellings[close[0]]!r}?"
+    elif len(spellings) < 30:
+        message += f" Use one of: {', '.join(spellings.values())}."
+    return PolicyError(message)

@@ -1,0 +1,123 @@
+"""A rule: what one path may hold."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Never, TypeAlias
+
+from limits_middleware.rules.amounts import Amount, is_name, parse_amount
+from limits_middleware.rules.errors import PolicyError, at, unknown
+from limits_middleware.rules.names import LimitTable, resolve
+from limits_middleware.rules.paths import Path
+
+UNITS = {
+    "max_bytes": "bytes",
+    "max_chars": "chars",
+    "max_json_bytes": "bytes",
+    "max_total_bytes": "bytes",
+    "max_items": "items",
+    "max_count": "items",
+    "clamp_max": "items",
+    "clamp_min": "items",
+}
+CLAMPS = ("clamp_max", "clamp_min")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Rule:
+    """Caps for the values at one path. A value equal to its cap passes."""
+
+    max_bytes: Amount | None
+    """UTF-8 length of the unescaped string, or of a form field or file."""
+    max_chars: Amount | None
+    """Its Unicode code points."""
+    max_json_bytes: Amount | None
+    """The value as compact UTF-8 JSON."""
+    max_total_bytes: Amount | None
+    """What ``max_bytes`` measures, summed over every match."""
+    max_items: Amount | None
+    """Items of an array, members of an object."""
+    max_count: Amount | None
+    """How many non-null values match the path."""
+    clamp_max: Amount | None
+    """A larger number is rewritten to this, and reported."""
+    clamp_min: Amount | None
+    """A smaller number is rewritten to this, and reported."""
+
+    def __init__(
+        self,
+        *,
+        max_bytes: Amount | None = None,
+        max_chars: Amount | None = None,
+        max_json_bytes: Amount | None = None,
+        max_total_bytes: Amount | None = None,
+        max_items: Amount | None = None,
+        max_count: Amount | None = None,
+        clamp_max: Amount | None = None,
+        clamp_min: Amount | None = None,
+        **mistyped: Never,
+    ) -> None:
+        given = locals()
+        if mistyped:
+            raise unknown("option", next(iter(mistyped)), UNITS)
+        for option, unit in UNITS.items():
+            if given[option] is not None and not is_name(given[option]):
+                with at(option):
+                    parse_amount(given[option], unit, signed=option in CLAMPS)
+            object.__setattr__(self, option, given[option])
+
+    def __repr__(self) -> str:
+        return f"Rule({', '.join(f'{k}={v!r}' for k, v in options_of(self).items())})"
+
+
+Rules: TypeAlias = Mapping[str, Rule | Mapping[str, Amount]]
+"""Rules by path, as a policy is given them."""
+
+
+@dataclass(frozen=True)
+class BoundRule:
+    """A rule with its path parsed and its amounts resolved."""
+
+    text: str
+    path: Path
+    options: Mapping[str, int]
+
+
+def options_of(rule: Rule) -> dict[str, Any]:
+    options = {field.name: getattr(rule, field.name) for field in fields(rule)}
+    return {option: amount for option, amount in options.items() if amount is not None}
+
+
+def read_rules(rules: object, parse: Callable[[str], Path]) -> dict[str, Rule]:
+    """Check everything about ``rules`` that doesn't depend on the policy's named limits."""
+    if not isinstance(rules, Mapping):
+        raise PolicyError(f"expected a table of rules by path, not {rules!r}.")
+    checked = {}
+    for text, rule in rules.items():
+        parse(text)
+        with at(repr(text)):
+            checked[text] = rule if isinstance(rule, Rule) else _from_table(text, rule)
+    return checked
+
+
+def _from_table(text: str, options: object) -> Rule:
+    if not isinstance(options, Mapping):
+        raise PolicyError(f"expected a rule, such as {{ max_bytes = 1024 }}, not {options!r}.")
+    for key, value in options.items():
+        if isinstance(value, Mapping):  # what TOML makes of a dotted key without quotes
+            raise PolicyError(f'{key!r} is not an option. Put a path in quotes: "{text}.{key}".')
+        if key not in UNITS:
+            raise unknown("option", key, UNITS)
+    return Rule(**options)
+
+
+def bind(
+    rules: Mapping[str, Rule], parse: Callable[[str], Path], table: LimitTable
+) -> tuple[BoundRule, ...]:
+    bound = []
+    for text, rule in rules.items():
+        options = {}
+        for option, amount in options_of(rule).items():
+            with at(f"{text!r}: {option}"):
+                options[option] = resolve(amount, UNITS[option], table, signed=option in CLAMPS)
+        bound.append(BoundRule(text, parse(text), options))
+    return tuple(bound)

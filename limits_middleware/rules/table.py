@@ -1,0 +1,201 @@
+"""Rules, compiled into the table that the scanners walk.
+
+The table is a deterministic automaton over paths. A scanner is always at one node,
+which holds the tightest caps of every rule whose path matches there, so a scanner
+never compares paths. Each cap has a *slot*: its index in ``Table.maxima``, and in the
+tally where a scanner keeps the largest (or, for an aggregate, the running) measure.
+"""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from limits_middleware.refusal import Refusal
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.errors import PolicyError
+from limits_middleware.rules.paths import Wildcard
+from limits_middleware.rules.rule import CLAMPS, UNITS, BoundRule
+from limits_middleware.rules.settings import AMOUNTS, RouteSettings
+
+# The slots of every table. scan/c/scanner.h repeats these and the shapes.
+NO_CAP, VALUES, DEPTH, NUMBER, KEY, STRINGS, CONTAINERS, MEMBERS, WIDEST = range(9)
+
+STRING, ARRAY, OBJECT = 1, 2, 4
+ANYTHING = STRING | ARRAY | OBJECT
+
+FREE = 0
+"""The node for values that no path reaches."""
+
+KEY_SHOWN = 72
+"""A scanner reports this many bytes of a key: more than a pointer will show."""
+
+_MAX_NODES = 100_000
+_STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS}
+
+
+@dataclass(frozen=True, slots=True)
+class Cap:
+    """A rule's option or a route's setting, and the refusal past it."""
+
+    rule: str
+    amount: int
+    where: str = ""
+
+    def refusal(self, pointer: str | None, subject: str | None = None) -> Refusal:
+        unit, status = AMOUNTS.get(self.rule) or (UNITS[self.rule], None)
+        return Refusal.over(
+            self.amount, pointer, rule=self.rule, status=status, unit=unit, subject=subject
+        )
+
+
+@dataclass(slots=True)
+class Node:
+    """What applies to a value at one place. Caps are slots; children are node indexes."""
+
+    shapes: int = ANYTHING
+    watched: bool = False  # the scanner pauses where such a value opens and closes
+    bytes_cap: int = NO_CAP
+    chars_cap: int = NO_CAP
+    json_cap: int = NO_CAP
+    items_cap: int = NO_CAP
+    totals: tuple[int, ...] = ()
+    counts: tuple[int, ...] = ()
+    item: int = FREE
+    other_key: int = FREE
+    keys: dict[bytes, int] = field(default_factory=dict)
+    # The scanners read no further than this.
+    clamp_min: int | None = None
+    clamp_max: int | None = None
+    described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON that it holds
+    may_hold_json: bool = False
+
+
+class Table:
+    """``roots`` has the first node of each named set of rules: a tool's, or a route's fields."""
+
+    def __init__(self, settings: RouteSettings | None = None) -> None:
+        self.caps = [Cap("", UNLIMITED)] * (WIDEST + 1)
+        self.roots: dict[str | None, int] = {}
+        self._slots: dict[tuple[int, str], int] = {}
+        self._any_string = self._any_container = self._numeric_string = NO_CAP
+        if settings is not None:
+            self.caps[VALUES] = Cap("max_values", settings.max_values)
+            self.caps[DEPTH] = Cap("max_depth", settings.max_depth)
+            self.caps[NUMBER] = Cap("max_number_chars", settings.max_number_chars)
+            self.caps[KEY] = Cap("max_key_bytes", settings.max_key_bytes)
+            rule = "max_part_bytes" if settings.format == "form" else "max_string_bytes"
+            self._any_string = self._add(Cap(rule, getattr(settings, rule)))
+            self._any_container = self._add(
+                Cap("max_container_items", settings.max_container_items)
+            )
+            self._numeric_string = self._add(self.caps[NUMBER])
+        self.nodes = [Node(bytes_cap=self._any_string, items_cap=self._any_container)]
+
+    @property
+    def maxima(self) -> list[int]:
+        return [int(cap.amount) for cap in self.caps]
+
+    @property
+    def key_room(self) -> int:
+        """How much of a key a scanner keeps: enough to tell it from every key in the table."""
+        longest = max((len(key) for node in self.nodes for key in node.keys), default=0)
+        return max(longest + 1, KEY_SHOWN) + 4  # the last character may be half of a pair
+
+    def new_tally(self) -> "array[int]":
+        return array("q", [0]) * len(self.caps)
+
+    def add_rules(
+        self, name: str | None, rules: Sequence[BoundRule], *, json_in_strings: bool = False
+    ) -> None:
+        """With ``json_in_strings``, the root's members may be strings that hold their JSON."""
+        root = self._build(rules, 0, f"{name}: " if name else "")
+        if json_in_strings:
+            node = self.nodes[root]
+            node.other_key = node.other_key or self._build((), 1, "")
+            for index in (*node.keys.values(), node.other_key):
+                child = self.nodes[index]
+                own_cap = child.bytes_cap != self._any_string or child.chars_cap or child.totals
+                if not own_cap and not child.watched:
+                    child.may_hold_json = child.watched = True
+                    child.shapes |= STRING
+        self.roots[name] = root
+
+    def _build(self, rules: Sequence[BoundRule], depth: int, prefix: str) -> int:
+        """Add the node that ``rules`` share after ``depth`` steps, and all below it."""
+        if len(self.nodes) >= _MAX_NODES:
+            raise PolicyError("these paths overlap in too many ways. Use fewer * steps.")
+        here = [rule for rule in rules if len(rule.path) == depth]
+        below: dict[str | Wildcard, list[BoundRule]] = {}
+        for rule in rules:
+            if len(rule.path) > depth:
+                below.setdefault(rule.path[depth], []).append(rule)
+        node = self._measure(here, prefix)
+        node.shapes = node.described = _shapes(here, below)
+        self.nodes.append(node)
+        index = len(self.nodes) - 1
+        for step, matching in below.items():
+            if step is Wildcard.ITEM:
+                node.item = self._build(matching, depth + 1, prefix)
+            elif step is Wildcard.KEY:
+                node.other_key = self._build(matching, depth + 1, prefix)
+            else:
+                both = [*matching, *below.get(Wildcard.KEY, ())]
+                node.keys[step.encode("utf-8", "surrogatepass")] = self._build(
+                    both, depth + 1, prefix
+                )
+        return index
+
+    def _measure(self, rules: Sequence[BoundRule], prefix: str) -> Node:
+        def slots(option: str) -> list[int]:
+            return [self._slot(rule, option, prefix) for rule in rules if option in rule.options]
+
+        def tightest(choices: list[int], default: int = NO_CAP) -> int:
+            return min(choices, key=lambda slot: self.caps[slot].amount, default=default)
+
+        def amounts(option: str) -> list[int]:
+            return [rule.options[option] for rule in rules if option in rule.options]
+
+        low, high = max(amounts("clamp_min"), default=None), min(amounts("clamp_max"), default=None)
+        if low is not None and high is not None and low > high:
+            raise PolicyError(f"{rules[0].text!r}: clamp_min ({low}) is above clamp_max ({high}).")
+        clamped = low is not None or high is not None
+        chars = slots("max_chars")
+        return Node(
+            watched=clamped,
+            bytes_cap=tightest(slots("max_bytes"), NO_CAP if chars else self._any_string),
+            chars_cap=tightest([*chars, self._numeric_string] if clamped else chars),
+            json_cap=tightest(slots("max_json_bytes")),
+            items_cap=tightest(slots("max_items"), self._any_container),
+            totals=tuple(slots("max_total_bytes")),
+            counts=tuple(slots("max_count")),
+            clamp_min=low,
+            clamp_max=high,
+        )
+
+    def _slot(self, rule: BoundRule, option: str, prefix: str) -> int:
+        # One slot for each rule, however many nodes it reaches: its totals are shared.
+        key = id(rule), option
+        if key not in self._slots:
+            self._slots[key] = self._add(Cap(option, rule.options[option], prefix + rule.text))
+        return self._slots[key]
+
+    def _add(self, cap: Cap) -> int:
+        if cap.amount == UNLIMITED:
+            return NO_CAP
+        self.caps.append(cap)
+        return len(self.caps) - 1
+
+
+def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, object]) -> int:
+    onward = 0
+    for step in below:
+        onward |= ARRAY if step is Wildcard.ITEM else OBJECT
+    shapes = onward
+    for rule in here:
+        if not rule.options or "max_json_bytes" in rule.options:
+            return ANYTHING
+        if _STRING_OPTIONS & rule.options.keys():
+            shapes |= STRING
+        if "max_items" in rule.options and not onward:
+            shapes |= ARRAY | OBJECT
+    return shapes or ANYTHING
