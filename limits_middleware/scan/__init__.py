@@ -1,0 +1,1 @@
+"""Measuring bodies. No I/O and no async: everything here is ``feed(bytes)``, ``finish()``."""

@@ -1,0 +1,73 @@
+/* Crossing the plain part of a string: ASCII other than a control, a quote or a backslash. */
+#ifndef LIMITS_CROSS_H
+#define LIMITS_CROSS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__SSE2__) && defined(__GNUC__)
+#include <emmintrin.h>
+#define HAVE_SSE2 1
+#else
+#define HAVE_SSE2 0
+#endif
+
+static inline bool is_plain(uint8_t byte)
+{
+    return byte >= 0x20 && byte < 0x80 && byte != '"' && byte != '\\';
+}
+
+/* Eight bytes at a time, for any processor and byte order. */
+static inline const uint8_t *cross_words(const uint8_t *at, const uint8_t *end)
+{
+    const uint64_t ones = 0x0101010101010101u;
+    for (; end - at >= 8; at += 8) {
+        uint64_t word;
+        memcpy(&word, at, 8);
+        /* Among ASCII bytes, a subtraction sets a top bit only if some byte borrowed. */
+        uint64_t control = word - ones * 0x20;
+        uint64_t quote = (word ^ ones * '"') - ones;
+        uint64_t backslash = (word ^ ones * '\\') - ones;
+        if ((word | control | quote | backslash) & ones * 0x80)
+            break;
+    }
+    while (at < end && is_plain(*at))
+        at++;
+    return at;
+}
+
+#if HAVE_SSE2
+/* 0xFF for each of 16 bytes that isn't plain. Bytes from 0x80 compare as negative. */
+static inline __m128i unplain(const uint8_t *at)
+{
+    __m128i bytes = _mm_loadu_si128((const __m128i *)at);
+    __m128i quote = _mm_cmpeq_epi8(bytes, _mm_set1_epi8('"'));
+    __m128i backslash = _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\'));
+    return _mm_or_si128(_mm_or_si128(quote, backslash), _mm_cmplt_epi8(bytes, _mm_set1_epi8(0x20)));
+}
+#endif
+
+/* The first byte in [at, end) that isn't plain, or end. */
+static inline const uint8_t *cross(const uint8_t *at, const uint8_t *end, bool vectors)
+{
+#if HAVE_SSE2
+    while (vectors && end - at >= 16) {
+        int found = _mm_movemask_epi8(unplain(at));
+        if (found)
+            return at + __builtin_ctz((unsigned)found);
+        /* Most strings ended above. This one is long, so stride. */
+        for (at += 16; end - at >= 64; at += 64) {
+            __m128i first = _mm_or_si128(unplain(at), unplain(at + 16));
+            __m128i second = _mm_or_si128(unplain(at + 32), unplain(at + 48));
+            if (_mm_movemask_epi8(_mm_or_si128(first, second)))
+                break;
+        }
+    }
+#else
+    (void)vectors;
+#endif
+    return cross_words(at, end);
+}
+
+#endif

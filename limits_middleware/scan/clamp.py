@@ -1,0 +1,56 @@
+"""Clamps: which texts apps read as numbers, and what those become."""
+
+import math
+from decimal import Decimal, InvalidOperation
+
+from limits_middleware.refusal import LimitExceeded, Refusal, citation, name_of, place_of
+from limits_middleware.rules.table import Node
+
+
+class NotANumber(Exception):
+    """NaN is in no range, and there is no nearer end to move it to."""
+
+
+def read_number(text: str | bytes) -> Decimal | float | None:
+    """The number that ``int()``, ``float()`` or pydantic would see in ``text``."""
+    try:
+        rough = float(text)
+    except ValueError:
+        return None
+    if not math.isfinite(rough):
+        return rough
+    try:
+        return Decimal(text if isinstance(text, str) else text.decode())
+    except InvalidOperation:  # an exponent too far below zero
+        return rough
+
+
+def bound_for(text: str | bytes, node: Node) -> int | None:
+    """What ``text`` is clamped to; None if it is in range, or no number at all."""
+    number = read_number(text)
+    if number is None:
+        return None
+    if number != number:
+        raise NotANumber
+    if node.clamp_max is not None and number > node.clamp_max:
+        return node.clamp_max
+    if node.clamp_min is not None and number < node.clamp_min:
+        return node.clamp_min
+    return None
+
+
+def cannot_clamp(pointer: str, node: Node, bound: int | None = None) -> LimitExceeded:
+    """For NaN, or (with ``bound``) for a value that can't be rewritten where it stands."""
+    above = node.clamp_max is not None and bound in (None, node.clamp_max)
+    amount = (node.clamp_max if above else node.clamp_min) or bound or 0
+    must = f"a number of at {'most' if above else 'least'} {amount:,}"
+    return LimitExceeded(
+        Refusal(
+            status=422,
+            detail=f"{place_of(pointer)} must be {must}{citation(amount)}",
+            rule="clamp_max" if above else "clamp_min",
+            limit=name_of(amount),
+            max=int(amount) if above else None,
+            pointer=pointer,
+        )
+    )

@@ -1,0 +1,34 @@
+"""The memory that reading a body and parsing it will take, estimated from the scan's counts.
+
+The figures follow CPython's object sizes. benchmarks/cost.py holds them against measured peaks.
+"""
+
+from array import array
+
+from limits_middleware.rules.table import CONTAINERS, MEMBERS, STRINGS, VALUES, WIDEST
+
+_VALUE = 28  # its slot in a container, and a number's object
+_STRING = 36  # these three come on top of _VALUE
+_CONTAINER = 84
+_MEMBER = 74
+_PART = 1024
+
+
+def json_cost(size: int, tally: "array[int]", values: int | None = None) -> int:
+    # The joined bytes and some of their chunks; the decoded text; the strings cut from it.
+    # One wide character widens the whole text.
+    return (
+        size * (3 + 4 * (tally[WIDEST] or 1)) // 2
+        + _VALUE * (tally[VALUES] if values is None else values)
+        + _STRING * tally[STRINGS]
+        + _CONTAINER * tally[CONTAINERS]
+        + _MEMBER * tally[MEMBERS]
+    )
+
+
+def form_cost(size: int, parts: int) -> int:
+    return 3 * size + _PART * parts
+
+
+def raw_cost(size: int) -> int:
+    return 2 * size  # the chunks, and their join

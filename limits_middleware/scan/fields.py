@@ -1,0 +1,83 @@
+"""Named values, measured as they arrive: form fields, files and query parameters."""
+
+import codecs
+from collections.abc import Callable
+
+from limits_middleware.refusal import LimitExceeded
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.table import FREE, Cap, Node, Table
+from limits_middleware.scan.plan import Findings
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Fields:
+    """Call ``begin`` where a part starts, then ``name``, ``add`` for its value, and ``end``."""
+
+    def __init__(
+        self,
+        table: Table,
+        findings: Findings,
+        pointer: Callable[[bytes], str],
+        max_parts: int = UNLIMITED,
+    ) -> None:
+        self._table = table
+        self._pointer, self._max_parts = pointer, max_parts
+        self._root = table.nodes[table.roots.get(None, FREE)]
+        self._tally = findings.used[table] = table.new_tally()
+        self._decoder = _Utf8Decoder("replace")  # as apps read it: a stray byte is a character
+        self._name = b""
+        self._bytes = self._chars = self.parts = 0
+        self.node: Node = self._root
+
+    @property
+    def pointer(self) -> str:
+        return self._pointer(self._name)
+
+    def begin(self) -> None:
+        self.parts += 1
+        if self.parts > self._max_parts:
+            raise LimitExceeded(Cap("max_parts", self._max_parts).refusal(None, "The form"))
+
+    def name(self, name: bytes) -> None:
+        keys = self._root.keys
+        # Django strips a part's name.
+        index = keys.get(name) or keys.get(_stripped(name), self._root.other_key)
+        self._name, self.node = name, self._table.nodes[index]
+        self._bytes = self._chars = 0
+        self._decoder.reset()
+        for slot in self.node.counts:
+            self._tally[slot] += 1
+            self._check(slot, self._tally[slot])
+
+    def add(self, data: bytes) -> None:
+        node, caps = self.node, self._table.caps
+        rooms = [(caps[slot].amount - self._tally[slot], slot) for slot in node.totals]
+        rooms.append((caps[node.bytes_cap].amount - self._bytes, node.bytes_cap))
+        room, tightest = min(rooms, key=lambda pair: pair[0])
+        if node.chars_cap:  # only what comes before the byte that crosses another cap
+            self._count(data[:room])
+        if len(data) > room:
+            raise LimitExceeded(caps[tightest].refusal(self.pointer))
+        self._bytes += len(data)
+        for slot in node.totals:
+            self._tally[slot] += len(data)
+
+    def end(self) -> None:
+        node = self.node
+        self._count(b"", final=True)
+        for slot, measure in ((node.bytes_cap, self._bytes), (node.chars_cap, self._chars)):
+            if slot:
+                self._tally[slot] = max(self._tally[slot], measure)
+
+    def _count(self, data: bytes, *, final: bool = False) -> None:
+        self._chars += len(self._decoder.decode(data, final))
+        self._check(self.node.chars_cap, self._chars)
+
+    def _check(self, slot: int, measure: int) -> None:
+        if measure > self._table.caps[slot].amount:
+            raise LimitExceeded(self._table.caps[slot].refusal(self.pointer))
+
+
+def _stripped(name: bytes) -> bytes:
+    return name.decode("utf-8", "replace").strip().encode()
