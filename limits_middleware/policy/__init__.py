@@ -1,0 +1,1 @@
+"""Policies and their routes: matching, TOML, derivation, inventory, the in-process check."""

@@ -1,0 +1,126 @@
+"""From a method and a path to the first route that matches, in time independent of their number."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from http import HTTPMethod
+from typing import Generic, TypeVar
+
+from starlette.convertors import CONVERTOR_TYPES
+from starlette.routing import PARAM_REGEX, compile_path
+
+from limits_middleware.rules.errors import PolicyError, unknown
+
+T = TypeVar("T")
+
+_WEBDAV = ("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH")
+_METHODS = (*map(str, HTTPMethod), "WS", "QUERY", *_WEBDAV)
+
+
+def normalise(path: str) -> str:
+    """Ignore repeated and trailing slashes, and a last newline, as routers variously do."""
+    return "/" + "/".join(filter(None, path.removesuffix("\n").split("/")))
+
+
+@dataclass(frozen=True)
+class Match:
+    """``"GET,POST /items/{id}"``, parsed."""
+
+    methods: frozenset[str] | None  # None is any
+    path: str
+    pattern: re.Pattern[str] = field(compare=False)
+
+    @classmethod
+    def parse(cls, text: object) -> "Match":
+        if not isinstance(text, str) or "/" not in text:
+            raise PolicyError(f"a match is written like 'POST /path', not {text!r}.")
+        before, _, rest = text.strip().partition("/")
+        methods = set(before.upper().replace(",", " ").split())
+        for method in methods - set(_METHODS):
+            raise unknown("method", method, _METHODS)
+        if "GET" in methods:
+            methods.add("HEAD")
+        path = normalise(rest)
+        if re.search(r"[{}*?<>]|/:", PARAM_REGEX.sub("", path)):
+            raise PolicyError(
+                f"can't read the path {path!r}. Write {{name}} for one segment and"
+                " {name:path} for the rest, and leave out any query."
+            )
+        for _, convertor in PARAM_REGEX.findall(path):
+            if convertor and convertor[1:] not in CONVERTOR_TYPES:
+                raise unknown("convertor", convertor[1:], CONVERTOR_TYPES)
+        try:
+            pattern = compile_path(path)[0]
+        except ValueError as error:
+            raise PolicyError(str(error)) from None
+        return cls(frozenset(methods) or None, path, re.compile(pattern.pattern, re.DOTALL))
+
+    def takes(self, method: str) -> bool:
+        return self.methods is None or method in self.methods
+
+    def fits(self, path: str) -> bool:
+        # "/files/{rest:path}" also serves "/files/", which has lost its slash here.
+        return bool(self.pattern.match(path) or self.pattern.match(path + "/"))
+
+    def covers(self, other: "Match") -> bool:
+        """Whether this matches every request that ``other`` does."""
+        methods = self.methods is None or (other.methods or {""}) <= self.methods
+        sample = PARAM_REGEX.sub(lambda m: "{}/{}" if m[2] == ":path" else "{}", other.path)
+        same = PARAM_REGEX.sub(r"{\2}", self.path) == PARAM_REGEX.sub(r"{\2}", other.path)
+        return methods and (same or self.fits(sample))
+
+
+@dataclass
+class _Branch:
+    children: dict[str, "_Branch"] = field(default_factory=dict)  # "{" is any segment
+    ending: list[int] = field(default_factory=list)
+    open_ended: list[int] = field(default_factory=list)
+
+
+class Router(Generic[T]):
+    def __init__(self, routes: Sequence[tuple[Match, T]], default: T) -> None:
+        self._routes, self._default = routes, default
+        self._root = _Branch()
+        for index, (match, _) in enumerate(routes):
+            self._add(index, match.path)
+        self._literal = {
+            (method, match.path): self._search(method, match.path)
+            for match, _ in routes
+            if "{" not in match.path
+            for method in match.methods or _METHODS
+        }
+
+    def _add(self, index: int, path: str) -> None:
+        branch = self._root
+        for segment in filter(None, path.split("/")):
+            if any(kind not in ("", ":str", ":int") for _, kind in PARAM_REGEX.findall(segment)):
+                branch.open_ended.append(index)  # it may span segments
+                return
+            branch = branch.children.setdefault("{" if "{" in segment else segment, _Branch())
+        branch.ending.append(index)
+
+    def find(self, method: str, path: str) -> T:
+        return self._literal.get((method, path)) or self._search(method, path)
+
+    def _search(self, method: str, path: str) -> T:
+        if not self._routes:
+            return self._default
+        segments = path.removesuffix("\n").split("/")
+        branches, candidates = [self._root], self._root.open_ended.copy()
+        for segment in segments:
+            if segment:
+                reached = []
+                for branch in branches:
+                    for key in (segment, "{") if segment != "{" else "{":
+                        if (child := branch.children.get(key)) is not None:
+                            reached.append(child)
+                            candidates += child.open_ended
+                if not (branches := reached):
+                    break
+        for branch in branches:
+            candidates += branch.ending
+        for index in sorted(candidates):
+            match, route = self._routes[index]
+            if match.takes(method.upper()) and match.fits(normalise(path)):
+                return route
+        return self._default

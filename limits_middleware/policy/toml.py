@@ -1,0 +1,53 @@
+"""Policy files."""
+
+import codecs
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from limits_middleware.policy.route import RULE_GROUPS, RoutePolicy, unknown_route_key
+from limits_middleware.rules.errors import PolicyError, at, unknown
+from limits_middleware.rules.settings import PROCESS_KEYS, ROUTE_KEYS
+
+
+def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[str, Any]]:
+    """The routes, and the other arguments for Policy."""
+    try:
+        document = tomllib.loads(_decode(Path(path).read_bytes()))
+    except OSError as error:
+        raise PolicyError(f"can't be read: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise PolicyError(f"not valid TOML: {error}.") from None
+    known = (*ROUTE_KEYS, *PROCESS_KEYS, "route", "limits")
+    for key in document:
+        if key in RULE_GROUPS:
+            raise PolicyError(f"{key} belong to a route: write [route.{key}] under a [[route]].")
+        if key not in known:
+            raise unknown("setting", key, known)
+    tables = document.pop("route", [])
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise PolicyError("start each route with [[route]], in double brackets.")
+    return [_route(number, table) for number, table in enumerate(tables, 1)], document
+
+
+def _route(number: int, table: dict[str, Any]) -> RoutePolicy:
+    with at(f"route {table.get('match', number)!r}"):
+        for key in table:
+            if key not in (*ROUTE_KEYS, *RULE_GROUPS, "match"):
+                raise unknown_route_key(key)
+        if "match" not in table:
+            raise PolicyError('it needs a match, such as match = "POST /path".')
+    return RoutePolicy(**table)
+
+
+def _decode(data: bytes) -> str:
+    """Editors on Windows add a BOM, and PowerShell writes UTF-16."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PolicyError(f"not UTF-8, from byte {error.start}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise PolicyError("it has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
