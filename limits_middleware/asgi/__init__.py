@@ -1,0 +1,1 @@
+"""The middleware: holding, budget, deadlines, rendering and sending refusals, metrics."""

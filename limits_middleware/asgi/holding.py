@@ -1,0 +1,85 @@
+"""The usual way of a request: inspect all of it, take the budget, then replay it to the app."""
+
+import anyio
+from starlette.types import Message
+
+from limits_middleware.asgi.exchange import Exchange
+from limits_middleware.asgi.guard import busy
+from limits_middleware.asgi.rewrite import announcing, matching_headers
+from limits_middleware.refusal import LimitExceeded
+
+
+class Holding(Exchange):
+    _replayed = False
+
+    async def run(self, first: list[tuple[Message | None, float]] | None = None) -> None:
+        """``first`` has the result of an earlier ``receive_within``, which we take out of it."""
+        try:
+            if await self._read(first) and await self._wait_for_room():
+                await self._call_app()
+            elif self.inspector.refusal is not None:
+                await self.refuse(self.inspector.refusal)
+        finally:
+            self.admission.release()
+            await self.intake.close()
+
+    async def _read(self, first: list[tuple[Message | None, float]] | None) -> bool:
+        """False if the request is refused, or its client has left."""
+        while not self.ended and self.inspector.refusal is None:
+            self.asked = True
+            try:
+                message = (
+                    self.clock.count(*first.pop())
+                    if first
+                    else await self.clock.receive(self.receive)
+                )
+            except LimitExceeded as error:
+                self.inspector.refuse(error.refusal)
+                break
+            if message["type"] != "http.request":
+                return False
+            await self.inspect(message)
+            del message  # its bytes may be on disk now
+        return self.inspector.refusal is None
+
+    async def _wait_for_room(self) -> bool:
+        guard, body, charges = self.guard, self.intake.body, self.admission._charges
+        cost = self.admission.cost = self.inspector.cost
+        self.inspector.give_up()  # frees the decoder
+        if not cost or guard.budget.try_take(cost, body):
+            charges.append(cost)
+            return True
+        left = False
+
+        async def watch_client() -> None:
+            nonlocal left
+            if left := (await self.receive())["type"] == "http.disconnect":
+                tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.cancel_scope.deadline = anyio.current_time() + guard.process.max_wait
+            tasks.start_soon(watch_client)
+            await guard.budget.take(cost, body)
+            charges.append(cost)
+            tasks.cancel_scope.cancel()
+        if not charges and not left:
+            self.inspector.refuse(busy("budget", guard.process.budget))
+        return bool(charges) and not left
+
+    async def _call_app(self) -> None:
+        scope, findings = self.scope, self.findings
+        if findings.changed:
+            headers = matching_headers(scope["headers"], self.inspector, self.intake.body.size)
+            scope = {**scope, "headers": headers}
+        if findings.clamped:
+            scope = {**scope, "query_string": self.query}
+        self.guard.observer.admitted(self.route, findings)
+        await self.guard.app(scope, self._replay, announcing(self.send, findings))
+
+    async def _replay(self) -> Message:
+        body = self.intake.body
+        if self._replayed:
+            return await self.receive()
+        piece = await body.read()
+        self._replayed = not body.unread
+        return {"type": "http.request", "body": piece, "more_body": not self._replayed}

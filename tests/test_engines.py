@@ -1,0 +1,88 @@
+import os
+import random
+import subprocess
+import sys
+from array import array
+from collections import Counter
+
+import pytest
+
+import limits_middleware
+from limits_middleware import Rule
+from tests import samples
+from tests.harness import split, split_at_random
+from tests.twins import assert_twins_agree, plan_for
+
+compiled = pytest.importorskip("limits_middleware.scan._json_c", reason="not built: no C compiler")
+
+
+def test_the_engine_that_was_asked_for_is_the_one_that_loaded():
+    assert (os.environ.get("LIMITS_ENGINE") or "c") == limits_middleware.ENGINE
+
+
+@pytest.mark.parametrize(
+    ("setting", "setup", "expected"),
+    [
+        ("python", "", "python"),
+        (" C ", "", "c"),
+        ("", "sys.modules['limits_middleware.scan._json_c'] = None", "python"),
+        (
+            "c",
+            "sys.modules['limits_middleware.scan._json_c'] = None",
+            "compiled scanner is missing",
+        ),
+        ("rust", "", "must be 'c' or 'python'"),
+    ],
+)
+def test_choosing_the_engine(setting, setup, expected):
+    code = f"import sys\n{setup}\nimport limits_middleware\nprint(limits_middleware.ENGINE)"
+    env = os.environ | {"LIMITS_ENGINE": setting}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env, capture_output=True, text=True, check=False
+    )
+    assert done.stdout == f"{expected}\n" or (done.returncode and expected in done.stderr)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_twins_give_the_same_events_paths_and_counts(seed):
+    rng, endings = random.Random(seed), Counter()
+    for _ in range(60):
+        fields = samples.fields(samples.rules(rng))
+        if rng.random() < 0.3:
+            fields[rng.choice(["$.*", "$[*]", "$.*.*"])] = Rule(clamp_max=5, max_json_bytes=500)
+        plan = plan_for(fields, **samples.settings(rng))
+        for _ in range(12):
+            body = samples.document(rng)
+            body = samples.damaged(rng, body) if rng.random() < 0.4 else body
+            events, _ = assert_twins_agree(plan, body, [split(body, 1), split_at_random(body, rng)])
+            endings[events[-1][0] if events else None] += 1
+    assert len(endings) == 5, "the samples should pass, and fail in every way"
+
+
+@pytest.mark.parametrize("special", [b'"', b"\\n", b"\x1f", b"\x7f", b"\x80", "é".encode(), b" "])
+def test_every_position_in_the_vector_loops(special):
+    plan = plan_for({"$": Rule(max_bytes=150)})
+    for before in range(165):
+        body = b'"' + b"a" * before + special + b"b" * (164 - before) + b'"'
+        assert_twins_agree(plan, body, [split(body, 97)])
+
+
+def test_long_keys_are_kept_alike():
+    long = "k" * 70 + "😀" * 3
+    plan = plan_for({long: Rule(max_bytes=1), "*": Rule(max_bytes=2)})
+    for key in (long, long + "x", long[:-1], "k" * 85 + "😀", "k" * 83 + "😀", "k" * 500):
+        for written in (key.encode(), key.replace("😀", r"\ud83d\ude00").encode()):
+            body = b'{"%b":"xyz"}' % written
+            events, _ = assert_twins_agree(plan, body, [split(body, 1), split(body, 7)])
+            assert events[0][1] == len(body) - (4 if key == long else 3)
+
+
+def test_the_compiled_scanner_checks_what_it_is_given():
+    node, maxima = (7, False, 0, 0, 0, 0, 0, 0, (), (), ()), (9,) * 9
+    for index, wrong in ((2, 9), (6, 1), (7, -1), (8, (9,)), (10, ((b"k", 1),))):
+        with pytest.raises(ValueError, match="out of range"):
+            compiled.Program(((*node[:index], wrong, *node[index + 1 :]),), maxima, 80, True)
+    program = compiled.Program((node,), maxima, 80, True)
+    for tally, root in ((array("q", [0] * 8), 0), (array("q", [0] * 9), 1)):
+        with pytest.raises(ValueError, match="out of range"):
+            compiled.Scanner(program, tally, root)
