@@ -57,7 +57,7 @@ def test_one_verdict_for_any_chunking():
         body = samples.document(rng)
         outcome = verdict(policy, samples.damaged(rng, body) if rng.random() < 0.3 else body)
         kinds.add(outcome["rule"] if isinstance(outcome, dict) else outcome == body)
-    assert kinds >= {True, False, "malformed", "shape", "max_bytes", "max_json_bytes"}
+    assert kinds >= {True, False, "malformed", "shape", "max_values", "max_json_bytes"}
 
 
 @seeded
