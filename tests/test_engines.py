@@ -59,6 +59,14 @@ def test_twins_give_the_same_events_paths_and_counts(seed):
     assert len(endings) == 5, "the samples should pass, and fail in every way"
 
 
+def test_every_byte_in_the_vector_loops():
+    plan = plan_for({"$": Rule()})
+    for byte in range(256):
+        for before in (3, 50):
+            assert_twins_agree(plan, b'"%b%c%b"' % (b"a" * before, byte, b"b" * 90), [])
+            assert_twins_agree(plan, b"%b%c%b" % (b"1" * before, byte, b"2" * 20), [])
+
+
 @pytest.mark.parametrize("special", [b'"', b"\\n", b"\x1f", b"\x7f", b"\x80", "é".encode(), b" "])
 def test_every_position_in_the_vector_loops(special):
     plan = plan_for({"$": Rule(max_bytes=150)})

@@ -11,8 +11,8 @@ MULTIPART = {"content-type": 'Multipart/Form-Data; boundary="edge"'}
 
 
 def multipart(*pairs):
-    parts = [b'--edge\r\nContent-Disposition: form-data; name="%b"%b\r\n\r\n%b\r\n'
-             % (name, b'; filename="a;name=b"' * (name == b"file"), value) for name, value in pairs]  # fmt: skip
+    frame = b'--edge\r\nContent-Disposition: form-data; name="%b"%b\r\n\r\n%b\r\n'
+    parts = [frame % (n, b'; filename="a;name=b"' * (n == b"file"), value) for n, value in pairs]
     return b"".join(parts) + b"--edge--\r\n"
 
 

@@ -88,35 +88,31 @@ def _sweep(loop: asyncio.AbstractEventLoop, last: float) -> None:
 class Clock:
     """``idle_timeout`` and ``min_rate`` for one body."""
 
-    __slots__ = ("_idle", "_received", "_route", "_waited")
+    __slots__ = ("_idle", "_received", "_route", "_waited", "seconds")
 
     def __init__(self, route: Route) -> None:
         self._route = route
         self._waited = self._idle = 0.0
         self._received = 0
-
-    async def receive(self, receive: Receive) -> Message:
-        """Raises LimitExceeded (408)."""
-        return self.count(*await receive_within(receive, min(self._seconds_left())))
+        self.seconds = route.first_wait  # how long the next message may take
 
     def count(self, message: Message | None, seconds: float) -> Message:
+        """Takes what ``receive_within`` returned. Raises LimitExceeded (408)."""
         if message is not None:
             size = len(message.get("body", b""))
             self._received += size
             self._waited += seconds
             self._idle = 0.0 if size else self._idle + seconds
-            # A trickle's waits are each too short for the sweeper, but they add up.
-            if not seconds or not message.get("more_body") or min(self._seconds_left()) > -_TICK:
-                return message
-        idle, slow = self._seconds_left()
-        raise LimitExceeded(self._timeout(idle=idle <= slow))
-
-    def _seconds_left(self) -> tuple[float, float]:
         settings = self._route.settings
-        idle = settings.idle_timeout - self._idle
-        if not settings.min_rate:
-            return idle, idle
-        return idle, max(self._route.grace, self._received / settings.min_rate) - self._waited
+        idle = slow = settings.idle_timeout - self._idle
+        if settings.min_rate:
+            earned = self._received / settings.min_rate
+            slow = (earned if earned > self._route.grace else self._route.grace) - self._waited
+        self.seconds = idle if idle < slow else slow
+        # A trickle's waits are each too short for the sweeper, but they add up.
+        if message is None or (self.seconds < -_TICK and message.get("more_body")):
+            raise LimitExceeded(self._timeout(idle=idle <= slow))
+        return message
 
     def _timeout(self, *, idle: bool) -> Refusal:
         settings = self._route.settings

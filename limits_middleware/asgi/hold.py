@@ -26,11 +26,12 @@ class HeldBody:
         "_read",
         "_spool",
         "size",
+        "spooled",
     )
 
     def __init__(self, guard: Guard, *, may_wait: bool = True) -> None:
         self._guard, self._may_wait = guard, may_wait
-        self.size = 0
+        self.size, self.spooled = 0, False
         self._spool: Spool | None = None  # has the start of the body; ``_pieces`` has the rest
         self._pieces: deque[bytes | bytearray] = deque()
         self._in_memory = self._on_disk = self._pinned = self._read = 0
@@ -75,7 +76,7 @@ class HeldBody:
         guard, size = self._guard, self._in_memory
         if not guard.budget.spool(size):
             raise LimitExceeded(busy("max_spool", guard.process.max_spool))
-        self._on_disk += size
+        self._on_disk, self.spooled = self._on_disk + size, True
         self._spool = self._spool or Spool(guard.process.spool_dir)
         pieces, self._pieces, self._in_memory = list(self._pieces), deque(), 0
         try:
@@ -95,6 +96,10 @@ class HeldBody:
             if start == self._read:  # else another task took it meanwhile
                 self._read += len(piece)
                 return piece
+        return self.pop()
+
+    def pop(self) -> bytes:
+        """As ``read``, for a body that is not ``spooled``."""
         piece = bytes(self._pieces.popleft()) if self._pieces else b""
         self._read += len(piece)
         return piece

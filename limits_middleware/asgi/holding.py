@@ -3,6 +3,7 @@
 import anyio
 from starlette.types import Message
 
+from limits_middleware.asgi.deadlines import receive_within
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.guard import busy
 from limits_middleware.asgi.rewrite import announcing, matching_headers
@@ -25,13 +26,12 @@ class Holding(Exchange):
 
     async def _read(self, first: list[tuple[Message | None, float]] | None) -> bool:
         """False if the request is refused, or its client has left."""
+        clock = self.clock
         while not self.ended and self.inspector.refusal is None:
             self.asked = True
             try:
-                message = (
-                    self.clock.count(*first.pop())
-                    if first
-                    else await self.clock.receive(self.receive)
+                message = clock.count(
+                    *(first.pop() if first else await receive_within(self.receive, clock.seconds))
                 )
             except LimitExceeded as error:
                 self.inspector.refuse(error.refusal)
@@ -80,6 +80,6 @@ class Holding(Exchange):
         body = self.intake.body
         if self._replayed:
             return await self.receive()
-        piece = await body.read()
+        piece = await body.read() if body.spooled else body.pop()
         self._replayed = not body.unread
         return {"type": "http.request", "body": piece, "more_body": not self._replayed}

@@ -2,6 +2,7 @@
 
 from starlette.types import Message
 
+from limits_middleware.asgi.deadlines import receive_within
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.rewrite import announcing
 from limits_middleware.refusal import LimitExceeded
@@ -45,7 +46,7 @@ class Streaming(Exchange):
                 return await self.receive()
             self.asked = True
             try:
-                message = await self.clock.receive(self.receive)
+                message = self.clock.count(*await receive_within(self.receive, self.clock.seconds))
                 if message["type"] == "http.request":
                     await self.inspect_whole(message)
                 if self.inspector.refusal is None:

@@ -15,23 +15,23 @@ class Auto:
         self, plan: Plan, findings: Findings, new_form: Callable[[], Stage] | None
     ) -> None:
         self._plan, self._findings, self._new_form = plan, findings, new_form
-        self._text, self._bom = Transcoder(), BomSkipper()
-        self._json: Document | None = None
+        self.text, self._bom = Transcoder(), BomSkipper()
+        self.json: Document | None = None
         self._form: Stage | None = None
         self._undecided = True
         self._early: LimitExceeded | None = None  # from the form, while it still might be JSON
 
     def feed(self, data: bytes, *, final: bool = False) -> Iterator[Step]:
-        if self._json is not None:
-            yield self._json.check(self._text.feed(data, final=final))
+        if self.json is not None:
+            yield self.json.check(self.text.feed(data, final=final))
             return
         if self._undecided:
-            text = self._bom.skip(self._text.feed(data, final=final), final=final)
+            text = self._bom.skip(self.text.feed(data, final=final), final=final)
             text = text.lstrip(b" \t\r\n")
             self._undecided = not text and not final
             if text.startswith((b"{", b"[")):
-                self._json = Document(self._plan, self._findings, self._plan.root)
-                yield self._json.check(text)
+                self.json = Document(self._plan, self._findings, self._plan.root)
+                yield self.json.check(text)
                 return
         if self._new_form is not None and self._early is None:
             try:
@@ -44,5 +44,5 @@ class Auto:
 
     def finish(self) -> Iterator[Step]:
         yield from self.feed(b"", final=True)
-        if (stage := self._json or self._form) is not None:
+        if (stage := self.json or self._form) is not None:
             yield from stage.finish()

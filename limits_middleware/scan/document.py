@@ -63,9 +63,13 @@ class Document:
 
     def check(self, data: bytes) -> bytes:
         if self._bom.held is None:
-            return self._scan(data, self.scanner.feed(data))
+            event = self.scanner.feed(data)
+            if event is None and self._clampable < 0 and self._holder is None:
+                self._passed = self._window_at = self._passed + len(data)
+                return data
+            return self._scan(data, event)
         data = self._bom.skip(data)
-        return self._bom.found + self._scan(data, self.scanner.feed(data))
+        return self._bom.found + self.check(data) if self._bom.held is None else b""
 
     def end(self) -> bytes:
         if rest := self._bom.skip(b"", final=True):
@@ -73,9 +77,6 @@ class Document:
         return self._scan(b"", self.scanner.finish())
 
     def _scan(self, data: bytes, event: Event | None) -> bytes:
-        if event is None and self._clampable < 0 and self._holder is None:
-            self._passed = self._window_at = self._passed + len(data)
-            return data
         self._window += data
         end = self._window_at + len(self._window)
         while event is not None:

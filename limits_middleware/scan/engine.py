@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Literal, Protocol, TypeAlias
 
 from limits_middleware.rules.table import Table
-from limits_middleware.scan import json_python
+from limits_middleware.scan import json_exact, json_python
 from limits_middleware.scan.events import Event
 
 
@@ -25,7 +25,7 @@ NewScanner: TypeAlias = "Callable[[array[int], int], Scanner]"
 
 
 def prepare_python(table: Table) -> NewScanner:
-    return partial(json_python.Scanner, json_python.Program(table))
+    return partial(json_python.Scanner, json_exact.Program(table))
 
 
 def prepare_c(table: Table, *, vectors: bool = True) -> NewScanner:

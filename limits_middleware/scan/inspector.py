@@ -42,6 +42,7 @@ class Inspector:
         self._inflater: Inflater | None = None
         self._readable = self._format != "raw"
         self._rpc: Rpc | None = None
+        self._plain: Document | None = None
         if stage is None and self._format in RPC_FORMATS:
             self._stage = self._rpc = Rpc(plan, findings, headers.mirrored)
         if headers.length > self.max_body:
@@ -92,11 +93,14 @@ class Inspector:
             if room <= 0 and self.refusal is None:
                 yield from self._cut_off()
                 continue
-            piece = chunk[at : at + (min(room, STEP) if room > 0 else STEP)]
+            piece = chunk[at : at + (room if 0 < room < STEP else STEP)]
             at += len(piece)
             self.received += len(piece)
-            if self._readable:
+            if self._plain is not None and self.refusal is None:
+                yield self._check_plain(self._plain, piece)
+            elif self._readable:
                 yield from self._guard(self._decode(piece))
+                self._plain = self._plain_document()
         if not self._rewrites and self.refusal is None:
             yield chunk
 
@@ -131,6 +135,22 @@ class Inspector:
         else:
             self._stage = Document(plan, self.findings, plan.root)
         yield from ()
+
+    def _plain_document(self) -> Document | None:
+        """Most large bodies are plain UTF-8 JSON, and can skip the layers in between."""
+        stage, text = self._stage, self._text
+        if isinstance(stage, Auto):
+            stage, text = stage.json, stage.text
+        is_utf8 = text is not None and text.encoding and not text.active
+        return stage if is_utf8 and not self._inflater and isinstance(stage, Document) else None
+
+    def _check_plain(self, document: Document, piece: bytes) -> bytes:
+        try:
+            checked = document.check(piece)
+        except LimitExceeded as error:
+            self._fail(error.refusal, of_stage=True)
+            return b""
+        return checked if self._rewrites else b""
 
     def _inflate_step(self) -> int:
         return min(self.max_body - self.inflated + 1, STEP) if self.refusal is None else STEP
@@ -194,11 +214,14 @@ class Inspector:
                 else:
                     yield step
         except LimitExceeded as error:
-            if self._rewrites or error.refusal.rule not in ("malformed", "encoding"):
-                self.refuse(error.refusal)
-            elif of_stage:
-                self._stage = None  # from here on, auto only counts
-            self._readable &= of_stage
+            self._fail(error.refusal, of_stage=of_stage)
+
+    def _fail(self, refusal: Refusal, *, of_stage: bool) -> None:
+        if self._rewrites or refusal.rule not in ("malformed", "encoding"):
+            self.refuse(refusal)
+        elif of_stage:
+            self._stage = self._plain = None  # from here on, auto only counts
+        self._readable &= of_stage
 
     def _take_back(self, step: TakeBack, data: bytes) -> Iterator[Step]:
         if self.refusal is None and step.feed is not None:

@@ -30,7 +30,7 @@ class Plan:
         self.new_scanner = prepare(table)
         # The largest body that shortcut.py may judge.
         self.shortcut_size = (
-            min(settings.max_body, STEP) if settings.format in ("auto", "json") else 0
+            min(int(settings.max_body), STEP) if settings.format in ("auto", "json") else 0
         )
         self.blank_tally = table.new_tally()
 

@@ -38,13 +38,18 @@ static inline const uint8_t *cross_words(const uint8_t *at, const uint8_t *end)
 }
 
 #if HAVE_SSE2
-/* 0xFF for each of 16 bytes that isn't plain. Bytes from 0x80 compare as negative. */
+/* 0xFF for each of 16 bytes that isn't plain. Flipping bit 1 moves the quote (0x22) next to
+ * the controls, so one signed comparison finds it, them, and the bytes from 0x80. */
 static inline __m128i unplain(const uint8_t *at)
 {
     __m128i bytes = _mm_loadu_si128((const __m128i *)at);
-    __m128i quote = _mm_cmpeq_epi8(bytes, _mm_set1_epi8('"'));
-    __m128i backslash = _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\'));
-    return _mm_or_si128(_mm_or_si128(quote, backslash), _mm_cmplt_epi8(bytes, _mm_set1_epi8(0x20)));
+    __m128i low = _mm_cmplt_epi8(_mm_xor_si128(bytes, _mm_set1_epi8(2)), _mm_set1_epi8(0x21));
+    return _mm_or_si128(low, _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\')));
+}
+
+static inline uint64_t bits(__m128i marks)
+{
+    return (uint64_t)_mm_movemask_epi8(marks);
 }
 #endif
 
@@ -53,15 +58,14 @@ static inline const uint8_t *cross(const uint8_t *at, const uint8_t *end, bool v
 {
 #if HAVE_SSE2
     while (vectors && end - at >= 16) {
-        int found = _mm_movemask_epi8(unplain(at));
+        uint64_t found = bits(unplain(at));
         if (found)
-            return at + __builtin_ctz((unsigned)found);
+            return at + __builtin_ctzll(found);
         /* Most strings ended above. This one is long, so stride. */
         for (at += 16; end - at >= 64; at += 64) {
-            __m128i first = _mm_or_si128(unplain(at), unplain(at + 16));
-            __m128i second = _mm_or_si128(unplain(at + 32), unplain(at + 48));
-            if (_mm_movemask_epi8(_mm_or_si128(first, second)))
-                break;
+            __m128i a = unplain(at), b = unplain(at + 16), c = unplain(at + 32), d = unplain(at + 48);
+            if (_mm_movemask_epi8(_mm_or_si128(_mm_or_si128(a, b), _mm_or_si128(c, d))))
+                return at + __builtin_ctzll(bits(a) | bits(b) << 16 | bits(c) << 32 | bits(d) << 48);
         }
     }
 #else

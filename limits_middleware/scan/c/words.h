@@ -2,6 +2,8 @@
 #ifndef LIMITS_WORDS_H
 #define LIMITS_WORDS_H
 
+#include <string.h>
+
 #include "scanner.h"
 
 /* In LITERAL, Scanner.literal is what remains to be read of it. */
@@ -10,6 +12,21 @@ enum { START, MINUS, ZERO, INT, POINT, DECIMALS, E, E_SIGN, EXPONENT, LITERAL, N
 static inline bool is_digit(uint8_t byte)
 {
     return (uint8_t)(byte - '0') < 10;
+}
+
+static inline const uint8_t *cross_digits(const uint8_t *at, const uint8_t *end)
+{
+    const uint64_t ones = 0x0101010101010101u;
+    for (; end - at >= 8; at += 8) {
+        uint64_t word;
+        memcpy(&word, at, 8);
+        word ^= ones * '0'; /* a digit is now 0 to 9, and stays below 16 when 6 is added */
+        if ((word | (word + ones * 6)) & ones * 0xF0)
+            break;
+    }
+    while (at < end && is_digit(*at))
+        at++;
+    return at;
 }
 
 static inline int begin_literal(Scanner *s, const char *rest)
@@ -82,8 +99,7 @@ static inline bool read_word(Scanner *s)
         word = next;
         at++;
         if (word == INT || word == DECIMALS)
-            while (at < safe && is_digit(*at))
-                at++;
+            at = cross_digits(at, safe);
     }
     s->word = word, s->chars += at - start, s->at = at;
     return true;

@@ -1,0 +1,1 @@
+"""The evidence for the figures in docs/benchmarks.md. Run `make bench`."""
