@@ -60,6 +60,10 @@ def test_rules_apply_to_each_line():
     assert verdict(policy, b"[\n]")["line"] == 1
 
 
+def test_damage_to_utf16_is_refused_even_in_a_line_that_is_skipped():
+    assert "UTF-16" in verdict(SKIPS, "{}\n123456".encode("utf-16") + b"x")["detail"]
+
+
 def test_utf16_lines_are_transcoded():
     assert verdict(FOUR, '"é"\r\n{}\r\n'.encode("utf-16")) == '"é"\r\n{}\r\n'.encode()
 

@@ -17,7 +17,7 @@ from limits_middleware.scan.plan import Findings, SkippedLine
 class Admission:
     """What was done to let a request in. On a WebSocket, it describes the latest message."""
 
-    cost = 0
+    cost: int
     """The memory that reading and parsing the body should take, in bytes."""
     would_refuse: Refusal | None = None
     """In report mode, the refusal that was not sent."""
@@ -25,9 +25,9 @@ class Admission:
     _findings: Findings | None = None
     _envelope: Envelope | None = None
 
-    def __init__(self, guard: Guard, route: Route) -> None:
-        self._guard, self._route = guard, route
-        self._charges: list[int] = []  # a list, since only one thread can pop an item
+    def __init__(self, guard: Guard, route: Route, taken: int = 0) -> None:
+        self._guard, self._route, self.cost = guard, route, taken
+        self._charges = [taken] if taken else []  # a list, since only one thread can pop an item
 
     @property
     def clamped(self) -> dict[str, int]:

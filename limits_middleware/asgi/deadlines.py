@@ -8,7 +8,7 @@ time, so a stalled loop times nobody out.
 import asyncio
 from asyncio import current_task
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 import anyio.lowlevel
@@ -16,6 +16,9 @@ from starlette.types import Message, Receive
 
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, format_amount, name_of
+
+Arrival: TypeAlias = tuple[Message | None, float]
+"""A message (None if it didn't come in time), and how long it took."""
 
 _TICK = 0.05
 _TURN = 0.002  # how long a scan may keep the event loop
@@ -32,8 +35,7 @@ def asyncio_task() -> "asyncio.Task[Any] | None":
         return None
 
 
-async def receive_within(receive: Receive, seconds: float) -> tuple[Message | None, float]:
-    """The next message (None if it doesn't come in time), and how long it took."""
+async def receive_within(receive: Receive, seconds: float) -> Arrival:
     try:
         task = current_task()
     except RuntimeError:

@@ -3,7 +3,7 @@
 import anyio
 from starlette.types import Message
 
-from limits_middleware.asgi.deadlines import receive_within
+from limits_middleware.asgi.deadlines import Arrival, receive_within
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.guard import busy
 from limits_middleware.asgi.rewrite import announcing, matching_headers
@@ -13,8 +13,8 @@ from limits_middleware.refusal import LimitExceeded
 class Holding(Exchange):
     _replayed = False
 
-    async def run(self, first: list[tuple[Message | None, float]] | None = None) -> None:
-        """``first`` has the result of an earlier ``receive_within``, which we take out of it."""
+    async def run(self, first: list[Arrival] | None = None) -> None:
+        """``first`` has what has been received already, which we take out of it."""
         try:
             if await self._read(first) and await self._wait_for_room():
                 await self._call_app()
@@ -24,14 +24,14 @@ class Holding(Exchange):
             self.admission.release()
             await self.intake.close()
 
-    async def _read(self, first: list[tuple[Message | None, float]] | None) -> bool:
+    async def _read(self, first: list[Arrival] | None) -> bool:
         """False if the request is refused, or its client has left."""
         clock = self.clock
         while not self.ended and self.inspector.refusal is None:
             self.asked = True
             try:
                 message = clock.count(
-                    *(first.pop() if first else await receive_within(self.receive, clock.seconds))
+                    *(first.pop(0) if first else await receive_within(self.receive, clock.seconds))
                 )
             except LimitExceeded as error:
                 self.inspector.refuse(error.refusal)

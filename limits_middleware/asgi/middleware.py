@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.budget import Budget
-from limits_middleware.asgi.deadlines import receive_within
+from limits_middleware.asgi.deadlines import Arrival, receive_within
 from limits_middleware.asgi.guard import Guard
 from limits_middleware.asgi.holding import Holding
 from limits_middleware.asgi.observe import Observer
@@ -25,6 +25,9 @@ from limits_middleware.scan.shortcut import plainly_fine
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
+
+
+_NOTHING: Message = {"type": ""}
 
 
 class LimitsMiddleware:
@@ -80,45 +83,37 @@ class LimitsMiddleware:
             return await Holding(guard, route, scope, receive, send).run()
 
         # Most requests have no body, or a small one that comes whole. They skip the machinery.
-        message, waited = await receive_within(receive, route.first_wait)
-        admission = None
-        if (
-            message is not None
-            and message["type"] == "http.request"
-            and not message.get("more_body")
-        ):
-            admission = self._admit_at_once(route, message.get("body"))
-        if admission is None:
-            first, message = [(message, waited)], None
-            return await Holding(guard, route, scope, receive, send).run(first)
-        scope["limits"] = admission
+        arrived = [await receive_within(receive, route.first_wait)]
+        message = arrived[0][0] or _NOTHING
+        body, cost = message.get("body", b""), 0
+        tally = plainly_fine(route.plan, body) if body else None
+        ready = tally is not None if body else message["type"] == "http.request"
+        if ready and message.get("more_body"):
+            # Some servers send the end of a body as a message of its own.
+            ready = tally is not None and await _ends_here(arrived, receive, route)
+            message = {**message, "more_body": False}
+        if ready and tally is not None:
+            cost = int(json_cost(len(body), tally) * route.settings.cost_factor)
+            ready = guard.budget.try_take(cost)
+        if not ready:
+            del message, body  # Holding may move it to disk
+            return await Holding(guard, route, scope, receive, send).run(arrived)
+        admission = scope["limits"] = Admission(guard, route, cost)
+        unread = [message]
 
         async def replay() -> Message:
-            nonlocal message
-            if message is None:
-                return await receive()
-            first, message = message, None
-            return first
+            return unread.pop() if unread else await receive()
 
         try:
+            if guard.observer.metrics is not None:
+                guard.observer.admitted(route, Findings(tally, len(body)) if tally else None)
             return await self.app(scope, replay, send)
         finally:
-            if admission._charges:
+            if cost:
                 admission.release()
 
-    def _admit_at_once(self, route: Route, body: bytes | None) -> Admission | None:
-        guard, findings = self._guard, None
-        admission = Admission(guard, route)
-        if body:
-            if (tally := plainly_fine(route.plan, body)) is None:
-                return None
-            cost = admission.cost = int(json_cost(len(body), tally) * route.settings.cost_factor)
-            if not guard.budget.try_take(cost):
-                return None
-            admission._charges.append(cost)
-        if guard.observer.metrics is not None:
-            if body and tally is not None:
-                findings = Findings(tally)
-                findings.used["max_body"] = len(body)
-            guard.observer.admitted(route, findings)
-        return admission
+
+async def _ends_here(arrived: list[Arrival], receive: Receive, route: Route) -> bool:
+    arrived.append(await receive_within(receive, route.first_wait - arrived[0][1]))
+    last = arrived[1][0] or _NOTHING
+    return last["type"] == "http.request" and not (last.get("body") or last.get("more_body"))

@@ -57,7 +57,7 @@ class Observer:
     def admitted(self, route: Route, findings: Findings | None) -> None:
         if self.metrics is not None:
             self.metrics.count(route.name, "admitted", "")
-        if findings is None:
+        if findings is None or not (self.metrics or findings.clamped or findings.skipped):
             return
         for limit in {name_of(bound) or "clamp" for bound in findings.clamped.values()}:
             self._changed(route, "clamp", "clamped", limit)

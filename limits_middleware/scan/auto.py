@@ -24,14 +24,16 @@ class Auto:
     def feed(self, data: bytes, *, final: bool = False) -> Iterator[Step]:
         if self.json is not None:
             yield self.json.check(self.text.feed(data, final=final))
+            self.text.check()
             return
         if self._undecided:
             text = self._bom.skip(self.text.feed(data, final=final), final=final)
             text = text.lstrip(b" \t\r\n")
-            self._undecided = not text and not final
+            self._undecided = not (text or final or self.text.damaged)
             if text.startswith((b"{", b"[")):
                 self.json = Document(self._plan, self._findings, self._plan.root)
                 yield self.json.check(text)
+                self.text.check()
                 return
         if self._new_form is not None and self._early is None:
             try:

@@ -67,7 +67,8 @@ class Inspector:
     @property
     def cost(self) -> int:
         size, findings = max(self.received, self.inflated), self.findings
-        size -= sum(line.length for line in findings.skipped)
+        for line in findings.skipped:
+            size -= line.length
         if findings.parts:
             estimate = cost.form_cost(size, findings.parts)
         elif findings.tally[VALUES]:
@@ -84,7 +85,20 @@ class Inspector:
         """Read no further, and free what reading needs."""
         self._readable, self._inflater = False, None
 
-    def feed(self, chunk: bytes) -> Iterator[Step]:
+    def feed(self, chunk: bytes) -> Iterable[Step]:
+        size = len(chunk)
+        if (
+            self._plain is None
+            or size > STEP
+            or self.received + size > self.max_body
+            or self.refusal
+        ):
+            return self._feed(chunk)
+        self.received += size
+        checked = self._check_plain(self._plain, chunk)
+        return (checked if self._rewrites else chunk,)
+
+    def _feed(self, chunk: bytes) -> Iterator[Step]:
         if chunk and not self.received and self._readable:
             yield from self._guard(self._start())
         at = 0
@@ -140,7 +154,7 @@ class Inspector:
         """Most large bodies are plain UTF-8 JSON, and can skip the layers in between."""
         stage, text = self._stage, self._text
         if isinstance(stage, Auto):
-            stage, text = stage.json, stage.text
+            text, stage = stage.text, stage.json
         is_utf8 = text is not None and text.encoding and not text.active
         return stage if is_utf8 and not self._inflater and isinstance(stage, Document) else None
 
@@ -178,6 +192,8 @@ class Inspector:
             yield from self._guard(self._stage.feed(data), of_stage=True)
         elif self._rpc is not None and self.searching:
             yield from self._rpc.read_ahead(data)
+        if self._text is not None:
+            self._text.check()
         yield b""
 
     def _finish(self) -> Iterator[Step]:

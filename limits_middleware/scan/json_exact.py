@@ -62,23 +62,25 @@ _AROUND_THE_ROOT = Frame(0, 0, UNLIMITED, 0, b"")  # never changed, so all scann
 
 
 class ExactSteps:
-    # The chunk, its offset in the document, and views of it: ``_plain`` is 0 at each byte
-    # that is a control, a backslash or not ASCII.
-    _data = _plain = b""
-    _masked: bytes | None = None
-    _spaces: bytes | None = None
-    _base = 0
-
-    # The token that is being read.
-    _word, _key, _carry = "", b"", b""
-    _bytes = _chars = 0
-    _after_high = False
-
-    _dropped = 0  # what compact JSON would leave out so far
+    __slots__ = (
+        "_after_high", "_base", "_bytes", "_carry", "_chars", "_data", "_dropped", "_frames",
+        "_key", "_masked", "_meters", "_node", "_plain", "_program", "_spaces", "_tally", "_word",
+    )  # fmt: skip
 
     def __init__(self, program: Program, tally: "array[int]", node: int) -> None:
         self._program, self._tally, self._node = program, tally, node
         self._frames = [_AROUND_THE_ROOT]
+        # The chunk, its offset in the document, and views of it: ``_plain`` is 0 at each byte
+        # that is a control, a backslash or not ASCII.
+        self._data = self._plain = b""
+        self._base = 0
+        self._masked: bytes | None = None
+        self._spaces: bytes | None = None
+        # The token that is being read.
+        self._word, self._key, self._carry = "", b"", b""
+        self._bytes = self._chars = 0
+        self._after_high = False
+        self._dropped = 0  # what compact JSON would leave out so far
         # Each open value with max_json_bytes has a meter: the compact offset where it or an
         # outer one runs out, that one's slot and depth, and its own start.
         self._meters = [(UNLIMITED, 0, 0, 0)]

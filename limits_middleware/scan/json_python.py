@@ -13,6 +13,8 @@ open container. What it reports depends on the bytes alone, never on their chunk
 The loop here takes whole, plain tokens in one step, and leaves the rest to json_exact.
 """
 
+from array import array
+
 from limits_middleware.rules.table import (
     ARRAY,
     CONTAINERS,
@@ -41,6 +43,7 @@ from limits_middleware.scan.json_exact import (
     ExactSteps,
     Frame,
     Pause,
+    Program,
 )
 from limits_middleware.scan.json_words import STEPS, WHOLE_WORD
 
@@ -49,8 +52,12 @@ _MARK_PLAIN = bytes(32 <= byte < 128 and byte != 92 for byte in range(256))
 
 
 class Scanner(ExactSteps):
-    _state, _at, _depth, _final = VALUE, 0, 0, False
-    _last: Event | None = None
+    __slots__ = ("_at", "_depth", "_final", "_last", "_state")
+
+    def __init__(self, program: Program, tally: "array[int]", node: int) -> None:
+        ExactSteps.__init__(self, program, tally, node)
+        self._state, self._at, self._depth, self._final = VALUE, 0, 0, False
+        self._last: Event | None = None
 
     def feed(self, data: bytes) -> Event | None:
         """Scan up to the first event, or (None) to the end of ``data``."""

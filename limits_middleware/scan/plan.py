@@ -53,9 +53,9 @@ class Findings:
         "tally", "used",
     )  # fmt: skip
 
-    def __init__(self, tally: "array[int]") -> None:
+    def __init__(self, tally: "array[int]", size: int = 0) -> None:
         self.tally = tally  # by the slots of Plan.table
-        self.used: dict[Table | str, array[int] | int] = {}  # other tables' tallies, and settings
+        self.used: dict[Table | str, array[int] | int] = {"max_body": size}  # and the other tables
         self.clamped: dict[str, int] = {}
         self.skipped: list[SkippedLine] = []
         self.clamp_count = self.skip_count = self.parts = 0

@@ -3,19 +3,22 @@
 import codecs
 import json
 
+from limits_middleware.scan.problems import malformed
+
 _BYTE_ORDERS = {
     "utf-16": {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"},
     "utf-32": {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be"},
 }
-# Stands in for what can't be decoded: malformed wherever it lands, even inside an escape.
-_NOT_UTF8 = b"\xff" * 6
 
 
 class Transcoder:
-    __slots__ = ("_decoder", "_head", "encoding")
+    """``feed`` returns the text up to any damage. Deal with that text, then call ``check``."""
+
+    __slots__ = ("_decoder", "_head", "damaged", "encoding")
 
     def __init__(self) -> None:
         self.encoding = ""  # until it is known
+        self.damaged = False
         self._head = b""
         self._decoder: codecs.IncrementalDecoder | None = None
 
@@ -43,4 +46,9 @@ class Transcoder:
             return self._decoder.decode(data, final).encode("utf-8", "surrogatepass")
         except UnicodeDecodeError as error:
             text = error.object[: error.start].decode(self.encoding, "surrogatepass")
-            return text.encode("utf-8", "surrogatepass") + _NOT_UTF8
+            self.damaged = True
+            return text.encode("utf-8", "surrogatepass")
+
+    def check(self) -> None:
+        if self.damaged:
+            raise malformed(f"The body starts as {self.encoding.upper()}, but is not valid in it.")

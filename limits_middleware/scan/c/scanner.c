@@ -6,6 +6,9 @@
 #include "text.h"
 #include "words.h"
 
+#define SHORT_KEY 32
+_Static_assert(SHORT_KEY <= KEY_SHOWN, "a key's room is at least KEY_SHOWN");
+
 /* The kind of value that a byte opens, or 0. */
 static const uint8_t KINDS[256] = {
     ['"'] = STRING, ['['] = ARRAY, ['{'] = OBJECT, ['-'] = WORD,
@@ -161,7 +164,22 @@ static inline bool open_key(Scanner *s, Frame *frame)
         return report(s, OVER, offset_of(s, s->at), frame->node->items_cap, s->depth - 1);
     frame->key_length = 0;
     s->bytes = s->chars = 0, s->after_high = false;
-    return step(s, IN_KEY);
+    if (!step(s, IN_KEY))
+        return false;
+    /* Most keys are short and plain, with the colon right behind them. */
+    if (s->end - s->at < SHORT_KEY + 2)
+        return true;
+    const uint8_t *quote = cross(s->at, s->at + SHORT_KEY, s->program->vectors);
+    int64_t length = quote - s->at;
+    if (quote[0] == '"' && quote[1] == ':' && length <= s->program->maxima[KEY] &&
+        length + 2 <= json_room(s, offset_of(s, s->at))) {
+        memcpy(key_at(s, s->depth), s->at, SHORT_KEY); /* a fixed size needs no call */
+        frame->key_length = (size_t)length;
+        peak(s, KEY, length);
+        s->node = member_node(s, frame);
+        s->at = quote + 2, s->state = VALUE;
+    }
+    return true;
 }
 
 /* Go on with the string, key or word that is open. */
