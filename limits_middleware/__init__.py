@@ -3,7 +3,7 @@
 from limits_middleware import limits
 from limits_middleware.asgi.admission import Admission, limit_exceeded_handler
 from limits_middleware.asgi.middleware import LimitsMiddleware
-from limits_middleware.batches import aread_batches, read_batches
+from limits_middleware.batches import Batch, aread_batches, read_batches
 from limits_middleware.limits import Limit
 from limits_middleware.policy.annotate import annotate_openapi
 from limits_middleware.policy.policy import Policy
@@ -16,6 +16,7 @@ from limits_middleware.scan.engine import ENGINE
 __all__ = [
     "ENGINE",
     "Admission",
+    "Batch",
     "Limit",
     "LimitExceeded",
     "LimitsMiddleware",

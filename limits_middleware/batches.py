@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -61,10 +61,19 @@ def read_batches(
 
 
 async def aread_batches(
-    chunks: AsyncIterable[bytes], offset: int = 0, *, limits: Mapping[str, Limit] | None = None
+    chunks: AsyncIterable[bytes],
+    offset: int = 0,
+    *,
+    limits: Mapping[str, Limit] | None = None,
+    dropped: Iterable[SkippedLine] = (),
 ) -> AsyncIterator[Batch]:
-    """Read JSON Lines from a stream, such as ``request.stream()``, that starts at ``offset``."""
+    """Read JSON Lines from a stream, such as ``request.stream()``, that starts at ``offset``.
+
+    Give ``scope["limits"].skipped_lines`` as ``dropped``: they are then reported in their
+    places, and line numbers and offsets are those of the body that the client sent.
+    """
     reader = _Reader(offset, limits)
+    reader.dropped = {line.line: line for line in dropped}
     async for chunk in chunks:
         for batch in reader.feed(chunk):
             yield batch
@@ -81,10 +90,13 @@ class _Reader:
         self._batch, self._batch_bytes, self._reported = Batch(offset), 0, offset
         self._number, self._length = 1, 0
         self._line = bytearray()
+        self.dropped: dict[int, SkippedLine] = {}
 
     def feed(self, chunk: bytes) -> Iterator[Batch]:
         at = 0
         while at < len(chunk):
+            if self._number in self.dropped:
+                yield from self._add_dropped()
             end = chunk.find(b"\n", at) + 1 or len(chunk)
             self._line += chunk[
                 at : min(end, at + self._max_line + _LINE_SLACK + 2 - len(self._line))
@@ -99,8 +111,14 @@ class _Reader:
             size, event, problem = self._parse()
             if report_rest or (take_whole and size and problem is None):
                 yield from self._add(size, event, problem)
+        yield from self._add_dropped()
         if self._batch.next_offset > self._reported:
             yield self._batch
+
+    def _add_dropped(self) -> Iterator[Batch]:
+        while line := self.dropped.pop(self._number, None):
+            self._length = line.length
+            yield from self._add(0, None, line.reason)
 
     def _parse(self) -> tuple[int, Any, str | None]:
         """The record's size (0 for a blank line) and value, or what is wrong with it."""

@@ -33,6 +33,8 @@ _PHRASES = {
     "max_key_bytes": "has a key larger than {}",
 }
 _NOUNS = {"max_values": "values", "max_lines": "lines", "max_parts": "fields and files"}
+_RPC_CODES = {400: -32700, 503: -32603}
+_INVALID_PARAMS = -32602
 _RULE_OF_UNIT = {"bytes": "max_bytes", "chars": "max_chars"}
 
 
@@ -94,6 +96,11 @@ class Refusal:
         members = {field.name: getattr(self, field.name) for field in fields(self)}
         given = {name: value for name, value in members.items() if value is not None}
         return {"type": "about:blank", "title": title, **given}
+
+    def to_jsonrpc(self) -> dict[str, Any]:
+        """The ``error`` member of a JSON-RPC response."""
+        code = _RPC_CODES.get(self.status, _INVALID_PARAMS)
+        return {"code": code, "message": self.detail, "data": self.to_problem()}
 
     def to_mcp(self) -> dict[str, Any]:
         """The result of an MCP ``tools/call``, which the calling model gets to read."""

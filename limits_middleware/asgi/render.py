@@ -8,8 +8,6 @@ from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import Refusal, place_of
 from limits_middleware.scan.envelope import Envelope
 
-_RPC_CODES = {400: -32700, 503: -32603}
-_INVALID_PARAMS = -32602
 _CLOSE_CODES = {400: 1007, 415: 1007, 413: 1009, 503: 1013}
 _POLICY_VIOLATION = 1008
 _MAX_CLOSE_REASON = 123
@@ -49,9 +47,7 @@ def rpc_response(refusal: Refusal, envelope: Envelope) -> dict[str, Any]:
     response = {"jsonrpc": "2.0", "id": envelope.reply_id}
     if envelope.is_tool_call and envelope.reply_id is not None:
         return response | {"result": refusal.to_mcp()}
-    code = _RPC_CODES.get(refusal.status, _INVALID_PARAMS)
-    error = {"code": code, "message": refusal.detail, "data": refusal.to_problem()}
-    return {**response, "error": error}
+    return response | {"error": refusal.to_jsonrpc()}
 
 
 def close_frame(refusal: Refusal) -> tuple[int, str]:

@@ -1,0 +1,1 @@
+"""What the service does. Nothing here knows of a transport, or of SQL."""

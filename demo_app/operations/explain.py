@@ -1,0 +1,86 @@
+"""Reading the graph: why something was decided, and what is known of an entity."""
+
+from pydantic import Field
+
+from demo_app.operations.base import (
+    HOPS,
+    NAME,
+    QUERY,
+    Arguments,
+    Context,
+    Result,
+    Whole,
+    Words,
+    operation,
+)
+from demo_app.operations.search import search
+from demo_app.operations.walk import walk
+from demo_app.store import graph
+from demo_app.store.database import Connection
+
+
+class Why(Arguments):
+    decision: Words
+    max_hops: Whole | None = Field(default=None, ge=0)
+
+
+@operation(Why, {"decision": QUERY, "max_hops": HOPS})
+def why(context: Context, given: Why) -> Result:
+    """Walk the graph outwards from the fact that best matches a decision, or has it as its id."""
+    hops = context.limits["DEFAULT_WHY_HOPS"] if given.max_hops is None else given.max_hops
+    with context.database.read() as db:
+        seeds, cut = [given.decision], False
+        if not graph.exists(db, given.decision):
+            found, cut = search(context, db, given.decision, None, 1)
+            seeds = [hit.id for hit in found]
+        walked = walk(context, db, seeds, hops)
+        nodes: dict[str, Result] = {}
+        room = int(context.limits["MAX_PAGE_BYTES"])
+        for node, (hop, _) in walked.nodes.items():
+            content = graph.label(db, node) or ""
+            if (room := room - len(content.encode())) < 0 and nodes:
+                break
+            nodes[node] = {"id": node, "content": content, "hop": hop}
+    return {
+        "nodes": list(nodes.values()),
+        "edges": [e.to_json() for e in walked.edges if e.source in nodes and e.target in nodes],
+        "truncated": walked.truncated or len(nodes) < len(walked.nodes),
+        "query_truncated": cut,
+    }
+
+
+class Entity(Arguments):
+    name: Words
+
+
+@operation(Entity, {"name": NAME})
+def entity(context: Context, given: Entity) -> Result:
+    """What facts say of a named person or thing, in both directions."""
+    node = graph.entity_id(given.name)
+    with context.database.read() as db:
+        outward, outward_cut = _relations(context, db, node, "source")
+        inward, inward_cut = _relations(context, db, node, "target")
+        return {
+            "found": graph.exists(db, node),
+            "relations": outward,
+            "relations_in": inward,
+            "relations_truncated": outward_cut,
+            "relations_in_truncated": inward_cut,
+        }
+
+
+def _relations(
+    context: Context, db: Connection, node: str, end: graph.Direction
+) -> tuple[list[Result], bool]:
+    max_rows, max_found = (
+        context.limits["MAX_ENTITY_SCAN_EDGES"],
+        context.limits["MAX_ENTITY_RELATIONS"],
+    )
+    found: dict[tuple[str, str], None] = {}
+    cut = False
+    for read, pair in enumerate(graph.typed_edges(db, node, end, max_rows + 1)):
+        if cut := read == max_rows or (len(found) == max_found and pair not in found):
+            break
+        found[pair] = None
+    side = "to" if end == "source" else "from"
+    return [{"relation": relation, side: graph.label(db, other)} for relation, other in found], cut

@@ -1,0 +1,41 @@
+"""Embeddings of facts."""
+
+from collections.abc import Iterable, Iterator
+
+from demo_app.store.database import Connection
+
+_MISSING = "FROM facts WHERE embed AND seq NOT IN (SELECT fact FROM vectors)"
+
+
+def adopt(db: Connection, embedder: str) -> None:
+    """Two models' vectors can't be compared, so another model starts afresh."""
+    if db.execute(
+        "UPDATE state SET embedder = :it WHERE embedder IS NOT :it", {"it": embedder}
+    ).rowcount:
+        db.execute("DELETE FROM vectors")
+
+
+def put(db: Connection, vectors: Iterable[tuple[str, bytes]]) -> None:
+    db.executemany(
+        "INSERT OR IGNORE INTO vectors (fact, vector) SELECT seq, ? FROM facts WHERE id = ?",
+        ((vector, fact) for fact, vector in vectors),
+    )
+
+
+def missing(db: Connection, after: int, count: int) -> list[tuple[int, str, str]]:
+    """The position, id and text of facts that are still to be embedded."""
+    query = f"SELECT seq, id, content {_MISSING} AND seq > ? ORDER BY seq LIMIT ?"
+    return db.execute(query, (after, count)).fetchall()
+
+
+def count_missing(db: Connection) -> int:
+    return int(db.execute(f"SELECT count(*) {_MISSING}").fetchone()[0])
+
+
+def since(db: Connection, position: int) -> Iterator[tuple[int, str, bytes]]:
+    """The position, fact id and bytes of each vector that was added after ``position``."""
+    return db.execute(
+        """SELECT vectors.seq, id, vector FROM vectors JOIN facts ON facts.seq = fact
+           WHERE vectors.seq > ? ORDER BY vectors.seq""",
+        (position,),
+    )

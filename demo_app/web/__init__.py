@@ -1,0 +1,1 @@
+"""The transports: HTTP, MCP and JSON-RPC over a WebSocket."""
