@@ -1,0 +1,141 @@
+"""One request on one connection. It listens while it sends, and stops at the answer."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+from urllib.parse import quote
+
+import h11
+
+from limits_middleware.cli.load.payloads import size_of, stream
+from limits_middleware.cli.load.scenarios import Scenario
+
+_KEPT = 4096  # of an answer; ours are shorter
+
+
+@dataclass(frozen=True)
+class Target:
+    host: str
+    port: int
+    prefix: str = ""
+    tls: bool = False
+    headers: Sequence[tuple[bytes, bytes]] = ()
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass
+class Outcome:
+    chunked: bool
+    status: int | None = None
+    error: str = ""  # why there is no status
+    sent: int = 0  # before the answer began
+    seconds: float = 0
+    response_bytes: int = 0
+    start: bytes = b""
+
+    @property
+    def refusal(self) -> dict[str, Any]:
+        """The ``status`` and ``rule``, if the answer is one of our refusals in any protocol."""
+        with suppress(ValueError):
+            match json.loads(self.start):
+                case (
+                    {"result": {"_meta": {"limits/refusal": {"status": status, "rule": rule}}}}
+                    | {"error": {"data": {"status": status, "rule": rule}}}
+                    | {"status": status, "rule": rule}
+                ):
+                    return {"status": status, "rule": rule}
+                case {"error": {"code": str(code), "param": _}} if code.upper().startswith(
+                    ("MAX_", "DEFAULT_")
+                ):
+                    return {"status": self.status, "rule": code}
+        return {}
+
+
+async def send(target: Target, scenario: Scenario, *, chunked: bool, timeout: float) -> Outcome:
+    outcome, started = Outcome(chunked), perf_counter()
+    try:
+        async with asyncio.timeout(timeout):
+            reader, writer = await asyncio.open_connection(
+                target.host, target.port, ssl=target.tls or None
+            )
+            http = h11.Connection(h11.CLIENT)
+            upload = asyncio.create_task(_upload(http, writer, target, scenario, outcome))
+            try:
+                if scenario.kind == "abandoned":
+                    await upload
+                    outcome.error = "left"
+                else:
+                    await _listen(http, reader, upload, outcome, started)
+            finally:
+                upload.cancel()
+                writer.transport.abort()
+    except TimeoutError:
+        outcome.error = "timeout"
+    except ConnectionRefusedError:
+        outcome.error = "no server"
+    except (OSError, h11.RemoteProtocolError):
+        outcome.error = "reset"
+    outcome.seconds = outcome.seconds or perf_counter() - started
+    return outcome
+
+
+async def _upload(
+    http: h11.Connection,
+    writer: asyncio.StreamWriter,
+    target: Target,
+    scenario: Scenario,
+    outcome: Outcome,
+) -> None:
+    size = size_of(scenario.body)
+    headers = [(b"host", target.authority.encode("idna")), *target.headers]
+    headers += [
+        (b"accept", b"application/json, text/event-stream"),
+        (b"content-type", scenario.content_type),
+    ]
+    headers += [(b"content-encoding", scenario.encoding)] * bool(scenario.encoding)
+    headers += [
+        (b"transfer-encoding", b"chunked") if outcome.chunked else (b"content-length", b"%d" % size)
+    ]
+    path = target.prefix + quote(scenario.path) if scenario.path != "/" else target.prefix or "/"
+    path += f"?{scenario.query}" * bool(scenario.query)
+    with suppress(OSError):  # the answer may still be there to read
+        writer.write(http.send(h11.Request(method=scenario.method, target=path, headers=headers)))
+        for chunk in stream(scenario.body):
+            room = {"slow": 1, "abandoned": size // 2 - outcome.sent}.get(scenario.kind, size)
+            writer.write(http.send(h11.Data(chunk[:room])))
+            outcome.sent += len(chunk[:room])
+            await writer.drain()
+            await asyncio.sleep(0)  # drain() only yields when the buffer is full
+            if len(chunk) >= room and scenario.kind in ("slow", "abandoned"):
+                return
+        writer.write(http.send(h11.EndOfMessage()))
+
+
+async def _listen(
+    http: h11.Connection,
+    reader: asyncio.StreamReader,
+    upload: "asyncio.Task[None]",
+    outcome: Outcome,
+    started: float,
+) -> None:
+    while not isinstance(event := http.next_event(), h11.EndOfMessage):
+        if event is h11.NEED_DATA:
+            http.receive_data(await reader.read(2**16))
+        elif isinstance(event, h11.Response):
+            upload.cancel()
+            outcome.status, outcome.seconds = event.status_code, perf_counter() - started
+        elif isinstance(event, h11.Data):
+            outcome.response_bytes += len(event.data)
+            if len(outcome.start) < _KEPT:
+                outcome.start += event.data[:_KEPT]
+                if outcome.refusal:  # its last byte would wait for the rest of our upload
+                    return
+        elif not isinstance(event, h11.InformationalResponse):
+            raise ConnectionResetError

@@ -1,0 +1,283 @@
+"""From a policy to scenarios.
+
+Caps overlap, so a payload that is meant for one may cross another first. Each cap
+offers a few candidates, and the policy's own inspector picks one that does cross it.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+from urllib.parse import quote
+
+from starlette.routing import PARAM_REGEX
+
+from limits_middleware.cli.load import payloads as make
+from limits_middleware.cli.load.payloads import Payload, Repeat, at_path, size_of, string
+from limits_middleware.policy.compiled import DEFAULT_ROUTE
+from limits_middleware.policy.matching import Match
+from limits_middleware.policy.policy import Policy
+from limits_middleware.refusal import LimitExceeded, Refusal
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.paths import Path, Wildcard
+from limits_middleware.rules.rule import CLAMPS, BoundRule
+from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.inspector import Inspector, inspect_all
+from limits_middleware.scan.plan import Findings
+from limits_middleware.scan.urlencoded import check_query
+
+_LARGEST_PAYLOAD = 2**31
+_LARGEST_BOMB = 2**30
+_LONGEST_QUERY = 8000  # servers refuse a longer URL themselves
+_SAMPLE_UUID = "00000000-0000-0000-0000-000000000001"
+_MULTIPART = b"multipart/form-data; boundary=" + make.BOUNDARY
+_TYPES = {"form": _MULTIPART, "jsonl": b"application/x-ndjson", "raw": b"application/octet-stream"}
+_NICKNAMES = {"max_depth": "deep nesting", "max_values": "a flood of tiny values"}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    method: str
+    path: str
+    body: Payload = b""
+    query: str = ""
+    content_type: bytes = b"application/json"
+    encoding: bytes = b""
+    kind: Literal["oversized", "at cap", "slow", "abandoned"] = "oversized"
+    expected: Refusal | None = None
+    patience: float = 0  # for a slow body: the seconds after which it should be cut
+
+
+class Planner:
+    def __init__(self, policy: Policy, *, at_cap: bool = False) -> None:
+        self.scenarios: list[Scenario] = []
+        self.left_out: list[str] = []
+        self._at_cap = at_cap
+        tried: set[object] = set()
+        for route in policy._compiled[:-1] or policy._compiled:
+            match = Match.parse("POST /" if route.name == DEFAULT_ROUTE else route.name)
+            # Never DELETE: an unguarded app would carry it out.
+            method = next((m for m in ("POST", "PUT", "PATCH", "GET") if match.takes(m)), None)
+            path = PARAM_REGEX.sub(lambda m: _SAMPLE_UUID if m[2] == ":uuid" else "1", match.path)
+            if (
+                method is None
+                or route.settings.mode == "report"
+                or policy._router.find(method, path) is not route
+            ):
+                why = (
+                    "its method is not tried"
+                    if method is None
+                    else "it refuses nothing, or is hidden"
+                )
+                self.left_out.append(f"{route.name}: {why}")
+                continue
+            self._route, self._settings = route, route.settings
+            path += "/" * (route.name.endswith("/") and path != "/")
+            content_type = _TYPES.get(route.settings.format, b"application/json")
+            self._base = Scenario(route.name, method, path, content_type=content_type)
+            for group, rules in route.rules.items():
+                for rule in rules:
+                    self._add_rule(group, rule)
+            if method != "GET":
+                self._add_once(tried)
+
+    def _add_rule(self, group: str, rule: BoundRule) -> None:
+        place = f"{group.partition('.')[2]} {'?' * (group == 'query')}{rule.text}".strip()
+        for option, amount in rule.options.items():
+            if option not in CLAMPS:
+                self._add_cap(
+                    f"{place} {option}",
+                    option,
+                    amount,
+                    partial(self._for_rule, group, rule, option),
+                )
+
+    def _add_once(self, tried: set[object]) -> None:
+        """What routes with the same settings have in common is tried on the first of them."""
+        settings, route = self._settings, self._route
+        if settings not in tried:
+            tried.add(settings)
+            for setting, build in self._for_settings().items():
+                self._add_cap(
+                    _NICKNAMES.get(setting, setting), setting, getattr(settings, setting), build
+                )
+            if settings.format != "raw" and settings.max_body < _LARGEST_BOMB:
+                bombs = self._for_settings()["max_body"](min(10 * settings.max_body, _LARGEST_BOMB))
+                zipped = (replace(s, body=make.gzipped(s.body), encoding=b"gzip") for s in bombs)
+                self._add("gzip bomb", "max_body", zipped)
+            self._add_unfinished()
+        room = min(settings.max_body, _LARGEST_BOMB // 8) * 7 // 8  # what a whole-body cap lets in
+        for option, value, name in (
+            ("max_bytes", string(room), "a huge string"),
+            ("max_json_bytes", make.array(b"[]", room // 3), "a huge flood"),
+        ):
+            found = [
+                (g, r) for g, rules in route.rules.items() for r in rules if option in r.options
+            ]
+            if found and (settings, option) not in tried and settings.format != "form":
+                group, rule = max(found, key=lambda pair: pair[1].options[option])
+                if group != "query" and room > 2 * rule.options[option]:
+                    tried.add((settings, option))
+                    self._add(
+                        f"{name} in {rule.text}",
+                        option,
+                        [self._json(group, at_path(rule.path, value))],
+                    )
+
+    def _add_unfinished(self) -> None:
+        base = replace(self._base, body=make.Repeat(b" ", min(self._settings.max_body, 2**20)))
+        if self._settings.format == "form":
+            base = replace(
+                base,
+                content_type=b"application/x-www-form-urlencoded",
+                body=Repeat(b"&", size_of(base.body)),
+            )
+        self.scenarios.append(
+            replace(base, name=f"{base.name}: an abandoned body", kind="abandoned")
+        )
+        if (patience := self._route.first_wait) < UNLIMITED:
+            self.scenarios.append(
+                replace(base, name=f"{base.name}: a slow body", kind="slow", patience=patience)
+            )
+
+    def _add_cap(
+        self, name: str, rule: str, cap: int, build: Callable[[int], Iterable[Scenario]]
+    ) -> None:
+        if cap < UNLIMITED and self._add(name, rule, build(cap + 1), cap) and self._at_cap:
+            for candidate in build(cap):
+                if self._verdict(candidate) is None:
+                    self.scenarios.append(
+                        replace(
+                            candidate, name=f"{self._base.name}: {name}, at the cap", kind="at cap"
+                        )
+                    )
+                    break
+
+    def _add(
+        self, name: str, rule: str, candidates: Iterable[Scenario], cap: int | None = None
+    ) -> bool:
+        name = f"{self._base.name}: {name}"
+        for candidate in candidates:
+            if (
+                size_of(candidate.body) <= _LARGEST_PAYLOAD
+                and len(candidate.query) <= _LONGEST_QUERY
+            ):
+                refusal = self._verdict(candidate)
+                if refusal is not None and refusal.rule == rule and cap in (None, refusal.max):
+                    self.scenarios.append(replace(candidate, name=name, expected=refusal))
+                    return True
+        self.left_out.append(f"{name}: no payload was found that is refused for just this")
+        return False
+
+    def _verdict(self, scenario: Scenario) -> Refusal | None:
+        plan = self._route.plan
+        findings = Findings(plan.blank_tally[:])
+        try:
+            check_query(plan, findings, scenario.query.encode())
+        except LimitExceeded as error:
+            return error.refusal
+        inspector = Inspector(
+            plan, findings, BodyHeaders(0, (scenario.content_type,), scenario.encoding)
+        )
+        for _ in inspect_all(inspector, make.stream(scenario.body)):
+            if inspector.refusal is not None:
+                break
+        return inspector.refusal
+
+    def _for_rule(
+        self, group: str, rule: BoundRule, option: str, amount: int
+    ) -> Iterator[Scenario]:
+        size, count, last = amount, 1, amount
+        if option == "max_count":
+            size, count, last = 1, amount, 1
+        elif option == "max_total_bytes":
+            size = max(
+                min(amount, *(rule.options.get(o, amount) for o in ("max_bytes", "max_chars"))), 1
+            )
+            count = -(-amount // size)
+            last = amount - size * (count - 1)
+        name = "_" if not rule.path or isinstance(rule.path[0], Wildcard) else rule.path[0]
+        if group == "query":
+            if count * (size + 2) <= _LONGEST_QUERY:
+                values = [*["A" * size] * (count - 1), "A" * last][:count]
+                yield replace(
+                    self._base, query="&".join(f"{quote(name)}={value}" for value in values)
+                )
+        elif self._settings.format == "form":
+            yield replace(self._base, body=make.form(name, make.text(size), count, make.text(last)))
+        elif option == "max_items":
+            for value in (make.array(b"0", amount), at_path((Wildcard.KEY,), b"0", amount)):
+                yield self._json(group, at_path(rule.path, value))
+        elif option == "max_json_bytes":
+            for value in (
+                at_path(("_",), string(amount - 8)),
+                string(amount - 2),
+                Repeat(b"1", amount),
+            ):
+                yield self._json(group, at_path(rule.path, value))
+        else:
+            yield self._json(group, at_path(rule.path, string(size), count, string(last)))
+            if option == "max_count":
+                yield self._json(group, at_path(rule.path, b"0", count))
+
+    def _for_settings(self) -> dict[str, Callable[[int], Iterable[Scenario]]]:
+        base, format = self._base, self._settings.format
+        multipart = replace(base, content_type=_MULTIPART)
+        forms: dict[str, Callable[[int], Iterable[Scenario]]] = {
+            "max_parts": lambda n: [replace(multipart, body=make.form("_", b"", n))],
+            "max_part_bytes": lambda n: [replace(multipart, body=make.form("_", make.text(n)))],
+        }
+        if format == "raw":
+            return {"max_body": lambda n: [replace(base, body=make.text(n))]}
+        if format == "form":  # what follows the last part counts towards the body alone
+            empty = make.form("_", b"")
+            return forms | {
+                "max_body": lambda n: [replace(base, body=(empty, make.text(n - size_of(empty))))]
+            }
+        padding = (
+            b"\n" if format == "jsonl" and self._settings.oversized_lines == "refuse" else b" "
+        )
+        anywhere = self._anywhere
+        # What an envelope and the wrapper around the value add to the depth, and to the values.
+        levels, values = {"mcp": (3, 8), "jsonrpc": (2, 6)}.get(format, (1, 2))
+        builders: dict[str, Callable[[int], Iterable[Scenario]]] = {
+            "max_body": lambda n: [self._padded(root, n, padding) for root in (b"{}", b"[]")],
+            "max_depth": lambda n: anywhere((Repeat(b"[", n - levels), Repeat(b"]", n - levels))),
+            "max_values": lambda n: anywhere(make.array(b"[]", n - values)),
+            "max_number_chars": lambda n: anywhere(Repeat(b"1", n)),
+            "max_key_bytes": lambda n: anywhere((b"{", string(n), b":0}")),
+            "max_string_bytes": lambda n: anywhere(string(n)),
+            "max_container_items": lambda n: anywhere(make.array(b"0", n)),
+        }
+        if format == "jsonl":
+            builders["max_lines"] = lambda n: [replace(base, body=Repeat(b"{}\n", n))]
+            if self._settings.oversized_lines == "refuse":
+                builders["max_line"] = lambda n: [self._padded(b"{}", n, b" ")]
+        return builders | (forms if format == "auto" else {})
+
+    def _padded(self, root: bytes, size: int, padding: bytes) -> Scenario:
+        scenario = self._json("", root)
+        return replace(
+            scenario, body=(scenario.body, Repeat(padding, max(size - size_of(scenario.body), 0)))
+        )
+
+    def _anywhere(self, value: Payload) -> Iterator[Scenario]:
+        paths: list[Path] = [("_",), (Wildcard.ITEM,), (Wildcard.ITEM, "_")]
+        return (self._json("", at_path(path, value)) for path in paths)
+
+    def _json(self, group: str, document: Payload) -> Scenario:
+        """For RPC, the id comes last, as some clients send it."""
+        name = json.dumps(group.partition(".")[2] or "load").encode()
+        if self._settings.format == "mcp":
+            document = (
+                b'{"method":"tools/call","params":{"name":%b,"arguments":' % name,
+                document,
+                b"}",
+            )
+        elif self._settings.format == "jsonrpc":
+            document = b'{"method":%b,"params":' % name, document
+        else:
+            return replace(self._base, body=document)
+        return replace(self._base, body=(document, b',"jsonrpc":"2.0","id":1}'))

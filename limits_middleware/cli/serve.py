@@ -1,0 +1,38 @@
+"""``serve``: any ASGI app behind the guard, with no change to its code."""
+
+import logging
+from argparse import Namespace
+
+from limits_middleware.asgi.middleware import LimitsMiddleware
+from limits_middleware.cli.common import OK, USAGE, UsageError, load_app, require_extra
+from limits_middleware.policy.policy import Policy
+from limits_middleware.rules.amounts import UNLIMITED
+
+_WEBSOCKET_MARGIN = 2**20  # so that a message just over our cap gets our answer, not the server's
+
+
+def run(options: Namespace) -> int:
+    require_extra("serve", "uvicorn")
+    import uvicorn
+
+    policy = Policy.from_toml(options.policy) if options.policy else Policy()
+    if not callable(app := load_app(options.app)):
+        raise UsageError(f"{options.app} is not an ASGI app.")
+    logging.basicConfig(format="%(levelname)s:  %(message)s")
+    config = uvicorn.Config(LimitsMiddleware(app, policy), options.host, options.port)
+    # uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours.
+    *routes, default = policy._compiled
+    sockets = [
+        route
+        for route in routes
+        if route.name.startswith("/") or "WS" in route.name.upper().partition("/")[0]
+    ]
+    largest = max(route.settings.max_body for route in (*sockets, default))
+    if largest < UNLIMITED:
+        config.ws_max_size = max(config.ws_max_size, largest + _WEBSOCKET_MARGIN)
+    server = uvicorn.Server(config)
+    try:
+        server.run()
+    except SystemExit:  # uvicorn has said why, such as a port in use
+        return USAGE
+    return OK if server.started else USAGE
