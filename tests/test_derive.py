@@ -1,0 +1,203 @@
+import asyncio
+import random
+from typing import Annotated
+
+import jsonschema
+import pytest
+from fastapi import FastAPI, Form, Query
+from mcp.server import MCPServer
+from prometheus_client import CollectorRegistry
+from pydantic import BaseModel, Field
+
+from limits_middleware import (
+    LimitExceeded,
+    LimitsMiddleware,
+    Policy,
+    PolicyError,
+    RoutePolicy,
+    Rule,
+)
+from tests.harness import call, passes, refused, route
+
+Short = Annotated[str, Field(max_length=3)]
+Million = Annotated[str, Field(max_length=1_000_000)]
+
+
+class Tree(BaseModel):
+    name: Short
+    children: list["Tree"] = Field(default=[], max_length=2)
+
+
+class Note(BaseModel):
+    text: Million = ""
+    title: Short | None = None
+    either: Short | list[Short] = ""
+    loose: str | list[Short] = ""
+    labels: dict[str, Short] = Field(default={}, max_length=1)
+    tree: Tree | None = None
+    free: dict = {}
+
+
+app, server = FastAPI(), MCPServer("notes")
+
+
+@app.post("/notes/{id}")
+def note(id: str, note: Note, q: Annotated[list[Short], Query(max_length=1)] = ()):
+    return len(note.text)
+
+
+@app.post("/notes/special")
+def special(anything: dict):
+    return anything
+
+
+@app.post("/login")
+def login(user: Annotated[str, Form(max_length=3)]):
+    return user
+
+
+@server.tool()
+def save(text: Million, tags: Annotated[list[Short], Field(max_length=1)] = ()) -> int:
+    return len(text)
+
+
+DERIVED = Policy.from_openapi(app.openapi())
+
+
+def broken(policy, value, request="POST /notes/1", **options):
+    try:
+        policy.check(request, value, **options)
+    except LimitExceeded as error:
+        return error.refusal.rule, error.refusal.pointer
+    return None
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"title": None, "either": ["ééé"], "loose": "longer", "free": {"a": "longer"}}, None),
+        ({"title": "four"}, ("max_chars", "/title")),
+        ({"either": "four"}, ("max_chars", "/either")),
+        ({"loose": ["four"]}, ("max_chars", "/loose/0")),
+        ({"labels": {"a": "", "b": ""}}, ("max_items", "/labels")),
+        ({"labels": {"a": "four"}}, ("max_chars", "/labels/a")),
+        ({"tree": {"children": [{"name": "four"}]}}, ("max_chars", "/tree/children/0/name")),
+        ({"tree": {"children": [{"children": [{"name": "four"}]}]}}, None),
+    ],
+)
+def test_pydantic_limits_become_rules(value, expected):
+    assert broken(DERIVED, value) == expected
+
+
+def test_queries_forms_and_the_order_of_paths():
+    assert broken(DERIVED, {}, "POST /notes/1?q=a&q=b") == ("max_count", "?q")
+    assert broken(DERIVED, {"user": "four"}, "POST /login") == ("max_chars", "/user")
+    assert broken(DERIVED, {"title": "longer"}, "POST /notes/special") is None
+    with pytest.raises(PolicyError, match="OpenAPI 3"):
+        Policy.from_openapi({"swagger": "2.0"})
+
+
+def test_mcp_tools():
+    tools = asyncio.run(server.list_tools())
+    for given in (tools, {"tools": [tool.model_dump(by_alias=True) for tool in tools]}):
+        policy = Policy.from_mcp_tools(given)
+        assert broken(policy, {"tags": ["a", "b"]}, "POST /mcp", tool="save") == (
+            "max_items",
+            "/tags",
+        )
+
+
+def random_schema(rng, depth=0):
+    def inner():
+        return random_schema(rng, depth + 1)
+
+    keywords = {
+        "type": lambda: rng.choice(
+            ["string", "array", "object", ["string", "array"], ["object", "null"]]
+        ),
+        **dict.fromkeys(("maxLength", "maxItems", "maxProperties"), lambda: rng.randrange(3)),
+    }
+    if depth < 3:
+        keywords |= dict.fromkeys(
+            ("items", "additionalProperties"), lambda: rng.choice([inner(), inner(), False])
+        )
+        keywords |= dict.fromkeys(
+            ("anyOf", "oneOf", "allOf", "prefixItems"), lambda: [inner(), inner()]
+        )
+        keywords["properties"] = lambda: {
+            key: inner() for key in rng.sample("ab", rng.randrange(1, 3))
+        }
+        keywords["patternProperties"] = lambda: {"^c": inner()}
+    return {
+        key: make()
+        for key, make in keywords.items()
+        if rng.random() < (0.6 if key[0] in "tm" else 0.2)
+    }
+
+
+def random_value(rng, depth=0):
+    kind, size = rng.randrange(4 if depth < 3 else 2), rng.randrange(4)
+    items = [random_value(rng, depth + 1) for _ in range(size * (kind > 1))]
+    return [None, "é" * size, items, dict(zip(rng.sample("abc", 3), items, strict=False))][kind]
+
+
+def test_a_derived_rule_never_refuses_what_the_schema_allows():
+    rng, allowed, caught = random.Random(0), 0, 0
+    for _ in range(400):
+        schema = random_schema(rng)
+        operation = {"requestBody": {"content": {"application/json": {"schema": schema}}}}
+        policy = Policy.from_openapi({"openapi": "3.1.0", "paths": {"/x": {"post": operation}}})
+        validator = jsonschema.Draft202012Validator(schema)
+        for value in (random_value(rng) for _ in range(25)):
+            verdict = broken(policy, value, "POST /x")
+            caught += verdict is not None
+            if validator.is_valid(value):
+                allowed += 1
+                assert verdict is None, (schema, value)
+    assert min(allowed, caught) > 500
+
+
+def test_merge_lays_rules_and_settings_over_derived_ones():
+    own = {"$.title": Rule(max_bytes=4), "free": Rule(max_json_bytes="MINE"), "either": Rule()}
+    merged = DERIVED.merge(route("POST /notes/{other}", fields=own, limits={"MINE": 9}))
+    assert broken(merged, {"title": "ééé"}) == ("max_bytes", "/title")
+    assert broken(merged, {"title": "four"}) == ("max_chars", "/title")
+    assert broken(merged, {"free": {"a": "12"}}) == ("max_json_bytes", "/free")
+    assert broken(merged, {"either": "longer"}) is None
+    wide = DERIVED.merge(Policy([RoutePolicy("/{rest:path}", max_depth=1)], max_body="80 MiB"))
+    for path in ("/notes/1", "/elsewhere"):
+        assert broken(wide, {"free": {}}, f"POST {path}")[0] == "max_depth"
+    assert broken(wide, {"title": "four"}) == ("max_chars", "/title")
+    narrow = DERIVED.merge(route("POST /notes/7", max_depth=1))
+    assert refused(narrow, b'{"title":"four"}', request="POST /notes/7")[1] == "max_chars"
+    assert passes(narrow, b'{"free":{}}', request="POST /notes/8")
+    assert passes(
+        DERIVED.merge(route("POST /notes/{id}", format="raw")), b"{", request="POST /notes/1"
+    )
+
+
+@pytest.mark.parametrize("kind", ["fastapi", "mcp"])
+async def test_a_huge_string_is_refused_after_little_has_been_held(kind):
+    if kind == "fastapi":
+        inner, policy, path = app, Policy.from_openapi(app.openapi(), max_body="80 MiB"), "/notes/1"
+        start, end = b'{"text":"', b'"}'
+    else:
+        inner, path = server.streamable_http_app(), "/mcp"
+        policy = Policy.from_mcp_tools(await server.list_tools(), max_body="80 MiB")
+        start = b'{"method":"tools/call","params":{"name":"save","arguments":{"text":"'
+        end = b'"}},"id":1}'
+    registry, held = CollectorRegistry(), []
+    guarded = LimitsMiddleware(inner, policy, metrics=registry)
+
+    async def watching(scope, receive, send):
+        async def watched_receive():
+            held.append(
+                sum(registry.get_sample_value(f"limits_{g}_bytes") for g in ("held", "spooled"))
+            )
+            return await receive()
+
+        await guarded(scope, watched_receive, send)
+
+    answer = await call(watching, [start, *[b"x" * 2**16] * 16 * 70, end], request=f"POST {path}")
+    assert b"text is longer than 1,000,000 chars" in answer.body
+    assert 900_000 < max(held) <= 2 * 2**20
