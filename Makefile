@@ -10,7 +10,7 @@ demo: .venv/demo
 	$(BIN)/limits-demo $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

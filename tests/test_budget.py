@@ -10,7 +10,7 @@ import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
-from limits_middleware import LimitsMiddleware, Policy, Rule
+from limits_middleware import LimitsMiddleware, Policy, Rule, limits
 from tests.harness import LEAVE, STALL, Spy, call, dumps, route, send, split
 
 MIB = 2**20
@@ -110,6 +110,20 @@ def test_small_ones_do_not_queue_behind_large_ones_which_keep_their_order(run):
         guarded.assert_idle()
 
     run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("size", "status"), [(limits.SMALL_REQUEST_COST // 2, 200), (MIB // 2 + 1, 503)]
+)
+async def test_the_reserve_is_for_requests_up_to_a_small_cost(size, status):
+    guarded = Guarded(budget="8 MiB", max_wait=0)
+    async with anyio.create_task_group() as tasks:
+        guarded.start(tasks, "over-budget", LARGE * 4)
+        await until(lambda: guarded.running)
+        guarded.start(tasks, "next", b"x" * size)
+        await until(lambda: guarded.answers or len(guarded.running) == 2)
+        guarded.spy.gate.set()
+    assert guarded.answers["next"].status == status
 
 
 def test_a_waiter_whose_client_has_left_gives_up_its_place(run):

@@ -112,6 +112,24 @@ def test_rules_describe_a_shape():
     assert refused(either, b'{"content":{"text":"12345"}}') == (422, "shape", "/content")
 
 
+@pytest.mark.parametrize(
+    ("limit", "format", "make"),
+    [
+        (limits.DEFAULT_MAX_BODY, "auto", lambda n: b" " * n),
+        (limits.DEFAULT_MAX_DEPTH, "auto", lambda n: b"[" * n + b"]" * n),
+        (limits.DEFAULT_MAX_VALUES, "auto", lambda n: b"[" + b"0," * (n - 2) + b"0]"),
+        (limits.DEFAULT_MAX_NUMBER_CHARS, "auto", lambda n: b"[" + b"1" * n + b"]"),
+        (limits.DEFAULT_MAX_KEY_BYTES, "auto", lambda n: b'{"' + b"k" * n + b'":0}'),
+        (limits.DEFAULT_MAX_LINE, "jsonl", lambda n: b"0".ljust(n)),
+        (limits.DEFAULT_MAX_PARTS, "form", lambda n: b"a&" * n),
+    ],
+)
+def test_the_defaults(limit, format, make):
+    assert send(Policy(format=format), make(limit))[0].status == 200
+    problem = send(Policy(format=format), make(limit + 1))[0].json
+    assert (problem["limit"], problem["max"]) == (limit.name, limit)
+
+
 def test_the_problem_document():
     policy = route(fields={"fragments[*].content": Rule(max_bytes=limits.MAX_FRAGMENT_BYTES)})
     fragments = [{}, {}, {}, {"content": "x" * (limits.MAX_FRAGMENT_BYTES + 1)}]

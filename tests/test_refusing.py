@@ -52,8 +52,10 @@ def test_the_drain_is_bounded():
     answer, _ = send(Policy(max_body=8, max_drain=90), [*long[:11], STALL])
     assert answer.complete
     assert answer.receives == 12  # the last one only keeps the server's queue moving
-    answer, _ = send(Policy(max_body=8), [b"a" * 9, STALL])
-    assert answer.complete
+    for idle, heard in ((1, False), (2, True)):
+        policy = Policy(max_body=8, limits={"MAX_DRAIN_IDLE_SECONDS": idle})
+        answer, _ = send(policy, [b"a" * 9, 1.3, b"a", b"a", b"a"])
+        assert (answer.complete, answer.receives == 4) == (True, heard)
     policy = Policy(max_body=8, limits={"MAX_DRAIN_SECONDS": 1})
     answer, _ = send(policy, [part for chunk in long for part in (chunk, 0.1)])
     assert answer.complete
