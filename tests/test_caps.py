@@ -120,7 +120,7 @@ def test_rules_describe_a_shape():
         (limits.DEFAULT_MAX_VALUES, "auto", lambda n: b"[" + b"0," * (n - 2) + b"0]"),
         (limits.DEFAULT_MAX_NUMBER_CHARS, "auto", lambda n: b"[" + b"1" * n + b"]"),
         (limits.DEFAULT_MAX_KEY_BYTES, "auto", lambda n: b'{"' + b"k" * n + b'":0}'),
-        (limits.DEFAULT_MAX_LINE, "jsonl", lambda n: b"0".ljust(n)),
+        (limits.DEFAULT_MAX_LINE, "jsonl", b"0".ljust),
         (limits.DEFAULT_MAX_PARTS, "form", lambda n: b"a&" * n),
     ],
 )

@@ -61,10 +61,9 @@ class Scanner(ExactSteps):
 
     def feed(self, data: bytes) -> Event | None:
         """Scan up to the first event, or (None) to the end of ``data``."""
-        if self._data:
-            self._base += len(self._data) - len(self._carry)
-            data, self._carry, self._at = self._carry + data, b"", 0
-            self._masked = self._spaces = None
+        if self._carry:
+            self._base -= len(self._carry)
+            data, self._carry = self._carry + data, b""
         self._data, self._plain = data, data.translate(_MARK_PLAIN)
         return self.resume()
 
@@ -89,6 +88,10 @@ class Scanner(ExactSteps):
             if kind > CLOSE:
                 self._last = event
             return event
+        # Let the chunk go: the next one may be long in coming.
+        self._base, self._at = self._base + len(self._data), 0
+        self._data = self._plain = b""
+        self._masked = self._spaces = None
         return None
 
     def jump(self, node: int) -> None:

@@ -71,6 +71,7 @@ async def send(target: Target, scenario: Scenario, *, chunked: bool, timeout: fl
                 if scenario.kind == "abandoned":
                     await upload
                     outcome.error = "left"
+                    await _hang_up(reader, writer)
                 else:
                     await _listen(http, reader, upload, outcome, started)
             finally:
@@ -84,6 +85,13 @@ async def send(target: Target, scenario: Scenario, *, chunked: bool, timeout: fl
         outcome.error = "reset"
     outcome.seconds = outcome.seconds or perf_counter() - started
     return outcome
+
+
+async def _hang_up(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Wait for the server to notice, or these would pile up beyond ``--concurrency``."""
+    with suppress(OSError, NotImplementedError):  # TLS can't half-close
+        writer.write_eof()
+        await asyncio.wait_for(reader.read(1), 1)
 
 
 async def _upload(

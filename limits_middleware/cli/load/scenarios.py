@@ -118,7 +118,8 @@ class Planner:
             ]
             if found and (settings, option) not in tried and settings.format != "form":
                 group, rule = max(found, key=lambda pair: pair[1].options[option])
-                if group != "query" and room > 2 * rule.options[option]:
+                is_line = settings.format == "jsonl"  # max_line has the say over one that long
+                if group != "query" and not is_line and room > 2 * rule.options[option]:
                     tried.add((settings, option))
                     self._add(
                         f"{name} in {rule.text}",

@@ -188,8 +188,12 @@ static PyObject *resume(PyObject *self, PyObject *Py_UNUSED(nothing))
 {
     Scanner *s = &((ScannerObject *)self)->scanner;
     int kind = scanner_run(s);
-    if (kind == NOTHING)
+    if (kind == NOTHING) {
+        /* Let the chunk go: the next one may be long in coming. */
+        scanner_load(s, (const uint8_t *)"", 0);
+        Py_CLEAR(((ScannerObject *)self)->chunk);
         Py_RETURN_NONE;
+    }
     if (kind == NO_MEMORY)
         return PyErr_NoMemory();
     return Py_BuildValue("iLi", kind, (long long)s->event.offset, s->event.index);

@@ -205,6 +205,11 @@ static inline bool read_token(Scanner *s)
     return close_value(s, s->node, &s->outside_scalar);
 }
 
+static inline bool is_space(uint8_t byte)
+{
+    return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
+}
+
 /* Take the byte that stands between tokens, or that starts one. */
 static inline bool read_byte(Scanner *s)
 {
@@ -221,8 +226,11 @@ static inline bool read_byte(Scanner *s)
         return open_key(s, frame);
     if (byte == ':' && state == COLON)
         return step(s, VALUE);
-    if (byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t') {
-        s->at++, s->dropped++;
+    if (is_space(byte)) {
+        const uint8_t *after = s->at + 1;
+        while (after < s->end && is_space(*after))
+            after++;
+        s->dropped += after - s->at, s->at = after;
         return true;
     }
     bool may_close = state == COMMA || state == FIRST_ITEM || state == FIRST_KEY;

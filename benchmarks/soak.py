@@ -1,0 +1,244 @@
+"""`make soak`: mixed legal and oversized traffic against the demo, on three servers.
+
+It fails on a 5xx other than 503, an oversized request that gets in, a lost acknowledged
+write, or growth in memory, descriptors or temporary files after the first third.
+"""
+
+import argparse
+import asyncio
+import gzip
+import json
+import random
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from time import monotonic
+from typing import Any, NamedTuple
+
+import httpx
+import psutil
+from websockets.asyncio.client import connect
+
+from benchmarks.report import MIB, mib, table
+from benchmarks.servers import Server, asgi, demo, free_port, running
+from demo_app.errors import Problem
+from demo_app.service import Memory
+
+NGINX = """
+daemon off; pid {folder}/nginx.pid; error_log stderr;
+events {{}}
+http {{
+    access_log off;
+    client_body_temp_path {folder}/n; proxy_temp_path {folder}/n; fastcgi_temp_path {folder}/n;
+    uwsgi_temp_path {folder}/n; scgi_temp_path {folder}/n;
+    map $http_upgrade $connection {{ default upgrade; "" close; }}
+    server {{
+        listen 127.0.0.1:{port};
+        client_max_body_size 0;
+        location / {{
+            proxy_pass {upstream};
+            proxy_http_version 1.1;
+            proxy_request_buffering off;
+            proxy_buffering off;
+            proxy_set_header Upgrade $http_upgrade;
+            proxy_set_header Connection $connection;
+        }}
+    }}
+}}
+"""
+CLIENTS, MEMORY_SLACK, DESCRIPTOR_SLACK = 6, 1.1, 6
+
+
+class Sample(NamedTuple):
+    rss: float
+    descriptors: float
+    temporary: float
+
+
+def compiling(*fragments: Any) -> bytes:
+    return json.dumps({"query": "q", "token_budget": 10**7, "fragments": fragments}).encode()
+
+
+def tool_call(size: int) -> bytes:
+    params = {"arguments": {"fact": "x" * size}, "name": "remember"}
+    return json.dumps(
+        {"jsonrpc": "2.0", "method": "tools/call", "params": params, "id": 1}
+    ).encode()
+
+
+IMAGE = {"media": {"mime": "image/png", "bytes_b64": "A" * 4 * MIB}}
+# A name, the path, the body, and what its answer must contain.
+REQUESTS = [
+    ("legal recall", "/recall", b'{"query":"writer 3"}', b"memories"),
+    ("legal 8 MiB", "/compile_context", compiling(IMAGE, IMAGE), b"insights"),
+    ("legal tool call", "/mcp", tool_call(9), b'"isError":false'),
+    ("legal import", "/import", b'{"fact":"Imported"}\n' * 100, b'"imported":100'),
+    ("long fact", "/remember", b'{"fact":"%b"}' % (b"x" * 5 * MIB), b"MAX_FACT_BYTES"),
+    ("over max_body", "/recall", b" " * 12 * MIB, b"DEFAULT_MAX_BODY"),
+    ("flood", "/compile_context", compiling({"metadata": [[]] * MIB}), b"MAX_METADATA_BYTES"),
+    ("nesting", "/recall", b'{"a":' + b"[" * 10_000, b"DEFAULT_MAX_DEPTH"),
+    ("gzip bomb", "/recall", gzip.compress(b" " * 100 * MIB), b"DEFAULT_MAX_BODY"),
+    ("long tool call", "/mcp", tool_call(6 * MIB), b"MAX_FACT_BYTES"),
+]
+
+
+class Traffic:
+    def __init__(self, front: Server, http2: bool) -> None:
+        self.front, self.http2 = front, http2
+        self.acknowledged: list[str] = []
+        self.faults: Counter[str] = Counter()
+        self.requests = 0
+
+    async def client(self, number: int, end: float) -> None:
+        rng = random.Random(number)
+        versions = {"http1": not self.http2, "http2": self.http2}
+        async with httpx.AsyncClient(base_url=self.front.url, timeout=60, **versions) as http:  # type: ignore[arg-type]
+            while monotonic() < end:
+                self.requests += 1
+                name, path, body, expected = rng.choice(REQUESTS)
+                try:
+                    if (roll := rng.random()) < 0.3:
+                        name, fact = "write", {"fact": f"Writer{number} notes item {self.requests}"}
+                        self.acknowledged.append(
+                            (await http.post("/remember", json=fact)).json()["id"]
+                        )
+                    elif roll < 0.36:
+                        name = "abandoned or WebSocket"
+                        await (self._abandon() if roll < 0.33 else self._converse())
+                    else:
+                        headers = {
+                            "content-type": "application/json",
+                            "accept": "application/json, text/event-stream",
+                        }
+                        headers |= {"content-encoding": "gzip"} if "gzip" in name else {}
+                        answer = await http.post(
+                            path, content=_chunks(body) if roll < 0.68 else body, headers=headers
+                        )
+                        if expected not in answer.content and answer.status_code != 503:
+                            self.faults[f"{name}: {answer.status_code}"] += 1
+                except Exception as error:
+                    self.faults[f"{name}: {type(error).__name__}"] += 1
+
+    async def _abandon(self) -> None:
+        _, writer = await asyncio.open_connection("127.0.0.1", self.front.port)
+        writer.write(
+            b"POST /compile_context HTTP/1.1\r\nHost: a\r\nContent-Length: 9000000\r\n\r\n"
+        )
+        writer.write(REQUESTS[1][2][: 3 * MIB])
+        await writer.drain()
+        writer.close()
+
+    async def _converse(self) -> None:
+        async with connect(f"ws://127.0.0.1:{self.front.port}/ws", proxy=None) as socket:
+            for size, expected in ((2 * MIB, "MAX_FACT_BYTES"), (9, "result")):
+                await socket.send(
+                    json.dumps({"method": "remember", "params": {"fact": "x" * size}, "id": 1})
+                )
+                assert expected in str(await asyncio.wait_for(socket.recv(), 60))
+
+
+async def _chunks(body: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(body), 2**16):
+        yield body[start : start + 2**16]
+
+
+def sample(server: Server) -> Sample:
+    parent, rss, links = psutil.Process(server.process.pid), 0, []
+    for process in (parent, *parent.children(recursive=True)):
+        rss += process.memory_info().rss
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(OSError):
+                links.append(str(descriptor.readlink()))
+    return Sample(rss, len(links), sum(link.endswith("(deleted)") for link in links))
+
+
+async def drive(traffic: Traffic, backend: Server, seconds: float) -> list[Sample]:
+    """In thirty rounds. Samples are taken between them, when nothing is under way."""
+    samples = []
+    for number in range(30):
+        end = monotonic() + seconds / 30
+        await asyncio.gather(*(traffic.client(number * CLIENTS + n, end) for n in range(CLIENTS)))
+        await asyncio.sleep(0.3)
+        samples.append(sample(backend))
+    return samples
+
+
+@contextmanager
+def deployed(kind: str, folder: Path) -> Iterator[tuple[Server, Server]]:
+    """What clients connect to, and the server whose resources are watched."""
+    db = folder / "memory.db"
+    with ExitStack() as stack:
+        if kind == "nginx":
+            backend = stack.enter_context(running(demo(db, "--workers", 2)))
+            port = free_port()
+            (folder / "nginx.conf").write_text(
+                NGINX.format(folder=folder, port=port, upstream=backend.url)
+            )
+            yield (
+                stack.enter_context(running(["nginx", "-c", folder / "nginx.conf"], port=port)),
+                backend,
+            )
+        else:
+            app = "demo_app.web.app:from_environment"
+            command = asgi(kind, app, "--factory") if kind == "granian" else asgi(kind, f"{app}()")
+            backend = stack.enter_context(
+                running(command, {"LIMITS_DEMO": json.dumps({"db": str(db)})})
+            )
+            yield backend, backend
+
+
+def soak(kind: str, seconds: float) -> tuple[list[str], bool]:
+    with tempfile.TemporaryDirectory() as folder:
+        with deployed(kind, Path(folder)) as (front, backend):
+            traffic = Traffic(front, http2=kind == "hypercorn")
+            samples = asyncio.run(drive(traffic, backend, seconds))
+            if "Traceback" in backend.log:
+                traffic.faults["tracebacks in the log"] = backend.log.count("Traceback")
+                print(backend.log[backend.log.index("Traceback") :][:4000], file=sys.stderr)
+            backend.kill()
+        with Memory(Path(folder, "memory.db")) as memory:
+            for fact in traffic.acknowledged:
+                try:
+                    memory.retrieve_source(handle=fact)
+                except Problem:
+                    traffic.faults["lost writes"] += 1
+    middle, last = (
+        Sample(*map(median, zip(*part, strict=True))) for part in (samples[10:20], samples[20:])
+    )
+    bounds = (middle.rss * MEMORY_SLACK, middle.descriptors + DESCRIPTOR_SLACK, middle.temporary)
+    traffic.faults.update(
+        f"{n} grew" for n, now, most in zip(Sample._fields, last, bounds, strict=True) if now > most
+    )
+    return [
+        f"{kind}, {seconds:.0f} s",
+        f"{traffic.requests:,}",
+        f"{len(traffic.acknowledged):,}",
+        f"{mib(middle.rss)} → {mib(last.rss)}",
+        f"{middle.descriptors:.0f} → {last.descriptors:.0f}",
+        f"{middle.temporary:.0f} → {last.temporary:.0f}",
+        ", ".join(f"{fault} × {count}" for fault, count in traffic.faults.items()) or "none",
+    ], not traffic.faults
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for kind, default in {"nginx": 600, "granian": 60, "hypercorn": 60}.items():
+        parser.add_argument(f"--{kind}", type=float, default=default, metavar="SECONDS")
+    results = [
+        soak(kind, seconds) for kind, seconds in vars(parser.parse_args()).items() if seconds
+    ]
+    header = [
+        "Server",
+        "Requests",
+        "Writes",
+        "RSS, MiB",
+        "Descriptors",
+        "Temporary files",
+        "Faults",
+    ]
+    table("Soak", header, (row for row, _ in results))
+    sys.exit(not all(passed for _, passed in results))

@@ -1,0 +1,57 @@
+"""Starting the benchmarks' app, and sending it payloads with the load tool's client."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.servers import Server, asgi, running
+from limits_middleware.cli.load.client import Outcome, Target, send
+from limits_middleware.cli.load.payloads import Payload, array
+from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.cli.load.watch import Sampler, probe
+
+
+@dataclass(frozen=True)
+class Measured:
+    outcomes: list[Outcome]
+    growth: int  # of the peak RSS over the idle one, by the kernel's high-water mark
+    probe: float  # the worst, in seconds
+
+    @property
+    def answers(self) -> str:
+        counts = Counter(outcome.status or outcome.error for outcome in self.outcomes)
+        return ", ".join(f"{count} × {answer}" for answer, count in counts.items())
+
+
+@contextmanager
+def guarded(guard: str, factory: str = "build", **settings: object) -> Iterator[Server]:
+    """A fresh uvicorn process, which has served a few small requests."""
+    command = asgi("uvicorn", f"benchmarks.apps:{factory}", "--factory")
+    with running(command, {"GUARD": guard, "SETTINGS": json.dumps(settings)}) as server:
+        measure(server, compiling(b"{}", 1), 4)
+        yield server
+
+
+def compiling(fragment: Payload, count: int) -> Scenario:
+    return Scenario("", "POST", "/compile", (b'{"fragments":', array(fragment, count), b"}"))
+
+
+def measure(
+    server: Server, scenario: Scenario, clients: int = 1, *, chunked: bool = False
+) -> Measured:
+    target = Target("127.0.0.1", server.port)
+
+    async def all_at_once() -> list[Outcome]:
+        sends = (send(target, scenario, chunked=chunked, timeout=300) for _ in range(clients))
+        return await asyncio.gather(*sends)
+
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the high-water mark
+    idle = server.memory("VmRSS")
+    with Sampler(partial(probe, target, "/health")) as probes:
+        outcomes = asyncio.run(all_at_once())
+    return Measured(outcomes, max(server.memory("VmHWM") - idle, 0), max(probes.samples))
