@@ -35,7 +35,7 @@ http {{
     access_log off;
     client_body_temp_path {folder}/n; proxy_temp_path {folder}/n; fastcgi_temp_path {folder}/n;
     uwsgi_temp_path {folder}/n; scgi_temp_path {folder}/n;
-    map $http_upgrade $connection {{ default upgrade; "" close; }}
+    map $http_upgrade $connection_upgrade {{ default upgrade; "" close; }}
     server {{
         listen 127.0.0.1:{port};
         client_max_body_size 0;
@@ -45,7 +45,7 @@ http {{
             proxy_request_buffering off;
             proxy_buffering off;
             proxy_set_header Upgrade $http_upgrade;
-            proxy_set_header Connection $connection;
+            proxy_set_header Connection $connection_upgrade;
         }}
     }}
 }}
@@ -91,13 +91,14 @@ class Traffic:
         self.front, self.http2 = front, http2
         self.acknowledged: list[str] = []
         self.faults: Counter[str] = Counter()
+        self.slowest: dict[str, float] = {}
         self.requests = 0
 
     async def client(self, number: int, end: float) -> None:
         rng = random.Random(number)
         versions = {"http1": not self.http2, "http2": self.http2}
         async with httpx.AsyncClient(base_url=self.front.url, timeout=60, **versions) as http:  # type: ignore[arg-type]
-            while monotonic() < end:
+            while (started := monotonic()) < end:
                 self.requests += 1
                 name, path, body, expected = rng.choice(REQUESTS)
                 try:
@@ -122,6 +123,7 @@ class Traffic:
                             self.faults[f"{name}: {answer.status_code}"] += 1
                 except Exception as error:
                     self.faults[f"{name}: {type(error).__name__}"] += 1
+                self.slowest[name] = max(self.slowest.get(name, 0), monotonic() - started)
 
     async def _abandon(self) -> None:
         _, writer = await asyncio.open_connection("127.0.0.1", self.front.port)
@@ -217,6 +219,7 @@ def soak(kind: str, seconds: float) -> tuple[list[str], bool]:
         f"{kind}, {seconds:.0f} s",
         f"{traffic.requests:,}",
         f"{len(traffic.acknowledged):,}",
+        "{}, {:.1f} s".format(*max(traffic.slowest.items(), key=lambda pair: pair[1])),
         f"{mib(middle.rss)} → {mib(last.rss)}",
         f"{middle.descriptors:.0f} → {last.descriptors:.0f}",
         f"{middle.temporary:.0f} → {last.temporary:.0f}",
@@ -235,6 +238,7 @@ if __name__ == "__main__":
         "Server",
         "Requests",
         "Writes",
+        "Slowest",
         "RSS, MiB",
         "Descriptors",
         "Temporary files",
