@@ -1,0 +1,167 @@
+"""The examples in the README and docs. Run as a module, this rewrites the table of limits."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+from mcp import Client
+
+from benchmarks.servers import ROOT, asgi, demo, running
+from limits_middleware import Policy
+from limits_middleware.refusal import format_amount
+from tests import frameworks
+from tests.harness import call, dumps
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LIMITS_PAGE = ROOT / "docs" / "limits.md"
+ORIGIN = {"origin": "https://app.example", "content-type": "application/json"}
+
+
+def blocks(language):
+    """The code of each block, by its page and heading."""
+    for page in PAGES:
+        for section in re.split(r"^#+ (?=.*\n\n)", page.read_text(), flags=re.MULTILINE):
+            for code in re.findall(
+                rf"^```{language}\n(.*?)^```", section, re.DOTALL | re.MULTILINE
+            ):
+                yield f"{page.stem}: {section.splitlines()[0]}", code
+
+
+PYTHON, CONSOLE = dict(blocks("python")), dict(blocks("console"))
+[(_, POLICY)] = blocks("toml")
+
+
+def run(name):
+    frameworks.on_django()  # a project's settings
+    exec(PYTHON[name], namespace := {"__name__": "example"})
+    return namespace.get("app")
+
+
+def post(app, path, value):
+    return asyncio.run(call(app, dumps(value), request=f"POST {path}", headers=ORIGIN))
+
+
+@pytest.mark.parametrize("name", PYTHON)
+def test_python_examples_run(name, tmp_path, monkeypatch):
+    assert len(PYTHON) == len([*blocks("python")]), "one example for each heading"
+    monkeypatch.chdir(tmp_path)
+    run(name)
+
+
+@pytest.mark.filterwarnings("ignore:route 'POST /notes' matches none")
+def test_the_readme_guards_an_app():
+    app = run("README: limits_middleware")
+    assert post(app, "/notes", {"text": "x" * 65537}).json["pointer"] == "/text"
+
+
+def test_the_fastapi_recipe():
+    app = run("recipes: FastAPI")
+    assert post(app, "/notes", {"text": "é" * 10_000}).json == 10_000
+    refused = post(app, "/notes", {"text": "x" * 10_001})
+    assert (refused.status, refused.headers["access-control-allow-origin"]) == (
+        413,
+        ORIGIN["origin"],
+    )
+
+
+async def test_the_mcp_recipe(tmp_path):
+    (tmp_path / "main.py").write_text(PYTHON["recipes: An MCP server"])
+    with running(asgi("uvicorn", "main:app"), cwd=tmp_path) as server:
+        async with Client(f"{server.url}/mcp") as client:
+            refused = await client.call_tool("add_note", {"text": "x" * 5_000_000})
+            assert refused.content[0].text == "text is longer than 10,000 chars."
+            assert not (await client.call_tool("add_note", {"text": "x"})).is_error
+
+
+def test_the_openai_recipe():
+    def ask(*contents):
+        messages = [{"role": "user", "content": content} for content in contents]
+        return post(app, "/v1/chat/completions", {"messages": messages, "max_tokens": 9999})
+
+    app = run("recipes: An OpenAI-style chat route with images")
+    app.post("/v1/chat/completions")(lambda: "hi")
+    image = {"type": "image_url", "image_url": {"url": "A" * 7 * 2**20}}
+    assert (
+        ask("text", [{"type": "text", "text": "and"}, image]).headers["limits-clamped"]
+        == "/max_tokens=4096"
+    )
+    assert ask([image] * 4).json["error"]["param"] == "messages[0].content[3].image_url.url"
+
+
+async def test_the_django_recipe():
+    transport = httpx.ASGITransport(run("recipes: Django"))
+    async with httpx.AsyncClient(transport=transport, headers={"origin": ORIGIN["origin"]}) as http:
+        for size, status in ((200, 200), (201, 413)):
+            answer = await http.post(
+                "http://127.0.0.1/upload", data={"note": "é" * size}, files={"file": b"x"}
+            )
+            assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (
+                status,
+                ORIGIN["origin"],
+            )
+
+
+def test_the_handlers_own_cap():
+    app = run("recipes: A cap that only the handler can see")
+    assert post(app, "/print?first=1&last=50", {}).status == 200
+    assert post(app, "/print?first=1&last=51", {}).json["limit"] == "MAX_PAGES"
+
+
+@pytest.fixture(scope="module")
+def demo_server(tmp_path_factory):
+    with running(demo(tmp_path_factory.mktemp("demo") / "memory.db")) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", CONSOLE)
+def test_console_examples_print_what_they_show(name, demo_server, tmp_path):
+    """In the output, ``...`` stands for anything."""
+    (tmp_path / "limits.toml").write_text(POLICY)
+    lines = CONSOLE[name].replace("localhost:8000", f"127.0.0.1:{demo_server.port}").splitlines()
+    script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
+    expected = "\n".join(line for line in lines if not line.startswith("$ "))
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=env, text=True)
+    assert re.fullmatch(re.escape(expected).replace(r"\.\.\.", ".*"), printed.strip(), re.DOTALL), (
+        printed
+    )
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            slugs = [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+            assert not anchor or anchor in slugs, (page, target, anchor)
+
+
+def limits_page():
+    policy = Policy()
+    rows = {row["limit"]: row for row in policy.inventory(whole_table=True)}
+    text = LIMITS_PAGE.read_text().partition("|---|---|---|---|\n")
+    lines = []
+    for row in (rows[name] for name in policy.limits):
+        value = (
+            "varies"
+            if row["limit"] == "DEFAULT_BUDGET"
+            else format_amount(row["value"], row["unit"])
+        )
+        lines.append(
+            f"| {row['limit']} | {value} | {row['overflow'].replace('setting', '')} | {row['reason']} |\n"
+        )
+    return "".join((*text[:2], *lines))
+
+
+def test_the_table_of_limits_is_the_inventory():
+    assert LIMITS_PAGE.read_text() == limits_page()
+
+
+if __name__ == "__main__":
+    LIMITS_PAGE.write_text(limits_page())
