@@ -8,6 +8,7 @@ import json
 import os
 from typing import Annotated, Any
 
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule, aread_batches, limits
@@ -98,6 +99,20 @@ def build() -> ASGIApp:
     if guard == "litestar":
         return on_litestar()  # type: ignore[no-any-return]
     return on_fastapi(max_body_size=MAX_BODY) if guard == "fastapi" else on_fastapi()
+
+
+def build_switching() -> ASGIApp:
+    """One app in one process, guarded as the query says: processes differ by several percent."""
+    app = on_fastapi()
+    apps: dict[bytes, ASGIApp] = {
+        b"starlette": RequestBodyLimitMiddleware(app, MAX_BODY),
+        b"ours": LimitsMiddleware(app, Policy([COMPILE])),
+    }
+
+    async def switching(scope: Scope, receive: Receive, send: Send) -> None:
+        await apps.get(scope.get("query_string", b""), app)(scope, receive, send)
+
+    return switching
 
 
 def build_counting() -> ASGIApp:

@@ -8,16 +8,18 @@ from benchmarks.report import against, table
 from benchmarks.traffic import guarded
 
 BODY = b'{"fragments":[%b]}' % b",".join([b'{"content":"%b"}' % (b"x" * 493)] * 4) + b" "
-REQUEST = b"POST /compile HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+REQUEST = b"POST /compile?GUARD HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
 REQUEST += b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
-CONNECTIONS, ROUNDS, PAIRS, SECONDS = 32, 12, 4, 0.4
+CONNECTIONS, ROUNDS, SECONDS = 32, 80, 0.1
+GUARDS = {b"none": "No guard", b"starlette": "Starlette's limiter", b"ours": "Ours (target: 95%)"}
 
 
-def rate(port: int) -> float:
+def rate(port: int, guard: bytes) -> float:
     """Each connection keeps one request under way, so the server is never idle."""
+    request = REQUEST.replace(b"GUARD", guard)
     connections = [socket.create_connection(("127.0.0.1", port)) for _ in range(CONNECTIONS)]
     for connection in connections:
-        connection.sendall(REQUEST)
+        connection.sendall(request)
     done, start = 0, perf_counter()
     while (passed := perf_counter() - start) < SECONDS:
         for connection in connections:
@@ -25,23 +27,20 @@ def rate(port: int) -> float:
             while not answer.endswith(b"\r\n\r\n4"):
                 assert answer.startswith(b"HTTP/1.1 200"), answer
                 answer += connection.recv(4096)
-            connection.sendall(REQUEST)
+            connection.sendall(request)
         done += CONNECTIONS
     for connection in connections:
-        connection.close()
+        with connection:
+            connection.recv(4096)  # so that the next round finds the server idle
     return done / passed
 
 
 def main() -> None:
-    rounds: list[tuple[float, float]] = []
-    for _ in range(PAIRS):  # two processes of the same app differ by a few percent
-        with guarded("none") as bare, guarded("ours") as ours:
-            rounds += [(rate(bare.port), rate(ours.port)) for _ in range(ROUNDS)]
-    kept = median(with_guard / without for without, with_guard in rounds)
-    row = [f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True)]
-    header = ["Unguarded", "Guarded", "Kept", "Target"]
-    table(
-        "Requests per second, FastAPI, 2 KiB bodies",
-        header,
-        [[*row, against(f"{kept:.1%}", kept >= 0.95), "95%"]],
-    )
+    with guarded("", "build_switching") as server:
+        rounds = [[rate(server.port, guard) for guard in GUARDS] for _ in range(ROUNDS)]
+    rows = []
+    for index, name in enumerate(GUARDS.values()):
+        kept = median(rates[index] / rates[0] for rates in rounds)
+        per_second = median(rates[index] for rates in rounds)
+        rows.append([name, f"{per_second:,.0f}", against(f"{kept:.1%}", kept >= 0.95 or index < 2)])
+    table("FastAPI on uvicorn, 2 KiB bodies", ["Guard", "Requests a second", "Kept"], rows)

@@ -153,9 +153,8 @@ def limits_page():
             if row["limit"] == "DEFAULT_BUDGET"
             else format_amount(row["value"], row["unit"])
         )
-        lines.append(
-            f"| {row['limit']} | {value} | {row['overflow'].replace('setting', '')} | {row['reason']} |\n"
-        )
+        past = row["overflow"].replace("setting", "")
+        lines.append(f"| {row['limit']} | {value} | {past} | {row['reason']} |\n")
     return "".join((*text[:2], *lines))
 
 
