@@ -15,6 +15,7 @@ from limits_middleware.rules.names import LimitTable
 from limits_middleware.scan.plan import SkippedLine
 from limits_middleware.scan.problems import unreadable_encoding
 
+_CR_ALONE = "These lines end with CR alone. Save them with LF or CRLF."
 _READ_SIZE = 256 * 1024
 _LINE_SLACK = len(codecs.BOM_UTF8) + 1  # a BOM and a CR don't count towards a line's cap
 # orjson would turn an integer beyond 64 bits into a float.
@@ -109,7 +110,8 @@ class _Reader:
     def finish(self, *, take_whole: bool, report_rest: bool) -> Iterator[Batch]:
         if self._length:
             size, event, problem = self._parse()
-            if report_rest or (take_whole and size and problem is None):
+            is_whole = take_whole and size and problem is None
+            if report_rest or is_whole or problem == _CR_ALONE:
                 yield from self._add(size, event, problem)
         yield from self._add_dropped()
         if self._batch.next_offset > self._reported:
@@ -138,6 +140,8 @@ class _Reader:
         except UnicodeDecodeError as error:
             return 0, None, f"The line is not UTF-8, from its byte {error.start}."
         except json.JSONDecodeError as error:
+            if "\r" in error.doc[: error.pos] and error.msg == "Extra data":
+                return 0, None, _CR_ALONE
             return 0, None, f"The line is not valid JSON: {error.msg}, at column {error.colno}."
         except (ValueError, RecursionError):
             return 0, None, "The line is nested too deeply, or has a number with too many digits."

@@ -146,6 +146,11 @@ def test_an_unfinished_last_line_does_not_advance_the_offset(tmp_path):
     assert read(3) == [([{"a": 1}, 12], 13)]
 
 
+def test_lines_that_end_with_cr_alone_are_not_taken_for_an_unfinished_one():
+    [batch] = read_batches(io.BytesIO(b'{"a":1}\r{"a":2}\r'))
+    assert "CR alone" in batch.skipped[0].reason
+
+
 def test_a_flood_of_bad_lines_comes_in_bounded_batches():
     assert [len(batch.skipped) for batch in read_batches(io.BytesIO(b"x\n" * 1500))] == [1000, 500]
 

@@ -136,6 +136,8 @@ _INFLATERS = {
 
 def inflater_for(header: bytes, step: Callable[[], int]) -> Inflater | None:
     """None for an uncompressed body. Raises LimitExceeded (415) for what we can't undo."""
+    if not header:
+        return None
     codings = [coding.strip() for coding in header.lower().split(b",")]
     codings = [coding for coding in codings if coding not in (b"", b"identity")]
     if not codings:

@@ -100,7 +100,7 @@ class Inspector:
 
     def _feed(self, chunk: bytes) -> Iterator[Step]:
         if chunk and not self.received and self._readable:
-            yield from self._guard(self._start())
+            self._start()
         at = 0
         while at < len(chunk) and (self.refusal is None or self.searching):
             room = self.max_body - self.received
@@ -124,31 +124,15 @@ class Inspector:
         self.findings.used["max_body"] = max(self.received, self.inflated)
         self.findings.changed |= self.transcoded or (self._rewrites and self._inflater is not None)
 
-    def _start(self) -> Iterator[Step]:
+    def _start(self) -> None:
         """Not before the first byte: an empty body passes, whatever its headers say."""
-        plan, headers = self._plan, self._headers
-        self._readable = False
-        if headers.encoding:
-            self._inflater = inflater_for(headers.encoding, self._inflate_step)
-        self._readable = True
-        if self._text is not None and not headers.charset_is_readable:
-            raise unreadable_encoding("The body's charset is not supported. Send UTF-8.")
-        if self._stage is not None:
-            pass
-        elif self._format == "auto":
-            is_form = headers.media_type in (_MULTIPART, _URLENCODED)
-            self._stage = Auto(
-                plan,
-                self.findings,
-                partial(_form, plan, self.findings, headers) if is_form else None,
-            )
-        elif self._format == "form":
-            self._stage = _form(plan, self.findings, headers)
-        elif self._format == "jsonl":
-            self._stage = Lines(plan, self.findings)
-        else:
-            self._stage = Document(plan, self.findings, plan.root)
-        yield from ()
+        try:
+            self._inflater = inflater_for(self._headers.encoding, self._inflate_step)
+            if self._text is not None and not self._headers.charset_is_readable:
+                raise unreadable_encoding("The body's charset is not supported. Send UTF-8.")
+            self._stage = self._stage or _stage_for(self._plan, self.findings, self._headers)
+        except LimitExceeded as error:
+            self._fail(error.refusal, of_stage=False)
 
     def _plain_document(self) -> Document | None:
         """Most large bodies are plain UTF-8 JSON, and can skip the layers in between."""
@@ -242,6 +226,20 @@ class Inspector:
     def _take_back(self, step: TakeBack, data: bytes) -> Iterator[Step]:
         if self.refusal is None and step.feed is not None:
             yield from self._guard(step.feed(data), of_stage=True)
+
+
+def _stage_for(plan: Plan, findings: Findings, headers: BodyHeaders) -> Stage:
+    match plan.settings.format:
+        case "auto":
+            is_form = headers.media_type in (_MULTIPART, _URLENCODED)
+            return Auto(
+                plan, findings, partial(_form, plan, findings, headers) if is_form else None
+            )
+        case "form":
+            return _form(plan, findings, headers)
+        case "jsonl":
+            return Lines(plan, findings)
+    return Document(plan, findings, plan.root)
 
 
 def _form(plan: Plan, findings: Findings, headers: BodyHeaders) -> Stage:
