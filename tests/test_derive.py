@@ -4,7 +4,7 @@ from typing import Annotated
 
 import jsonschema
 import pytest
-from fastapi import FastAPI, Form, Query
+from fastapi import Body, FastAPI, Form, Query
 from mcp.server import MCPServer
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel, Field
@@ -174,6 +174,44 @@ def test_merge_lays_rules_and_settings_over_derived_ones():
     assert passes(
         DERIVED.merge(route("POST /notes/{id}", format="raw")), b"{", request="POST /notes/1"
     )
+
+
+@pytest.mark.parametrize(
+    ("match", "both", "own"),
+    [
+        ("/projects/big/notes", "POST /projects/big/notes", "PUT /projects/big/notes"),
+        ("POST /projects/big/{rest:path}", "POST /projects/big/notes", "POST /projects/big/x"),
+        ("POST,PUT /projects/{n}/notes", "POST /projects/1/notes", "PUT /projects/1/notes"),
+        ("POST /{id}/big/notes", "POST /projects/big/notes", "POST /x/big/notes"),
+    ],
+)
+def test_merge_keeps_the_rules_where_routes_partly_overlap(match, both, own):
+    base = route("GET,POST /projects/{id}/notes", fields={"text": Rule(max_chars=3)})
+    merged = base.merge(route(match, max_depth=1))
+    for request in (both, "GET /projects/other/notes"):
+        assert broken(merged, {"text": "four"}, request) == ("max_chars", "/text")
+    for request in (both, own):
+        assert broken(merged, {"a": []}, request) == ("max_depth", "/a")
+    assert broken(merged, {"text": "four"}, own) is None
+    assert broken(merged, {"a": []}, "GET /projects/other/notes") is None
+
+
+def test_what_the_document_cannot_tell_gives_no_rule():
+    other = FastAPI()
+    for path, most in (("/i/{id:int}", 1), ("/i/{name}", 9), ("/a/*", 1)):
+
+        @other.post(path)
+        def words(words: Annotated[list[str], Body(max_length=most)]):
+            pass
+
+    @other.post("/raw")
+    def raw(data: Annotated[bytes, Body(max_length=50)]):
+        pass
+
+    document = other.openapi()
+    document["paths"]["/raw"]["parameters"] = None
+    assert passes(Policy.from_openapi(document), b"\x89PNG", request="POST /raw")
+    assert passes(Policy.from_openapi(document), b'["a","b"]', request="POST /i/bob")
 
 
 @pytest.mark.parametrize("kind", ["fastapi", "mcp"])

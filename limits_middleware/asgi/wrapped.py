@@ -46,7 +46,7 @@ def unserved_routes(app: object, policy: Policy) -> Iterator[str]:
         return  # a kind of route that we can't read
     for route in policy.routes:
         ours = Match.parse(route.match)
-        if not any(_overlap(ours, theirs) for theirs in served):
+        if not any(ours.overlap(theirs) or theirs.covers(ours) for theirs in served):
             spelled = [f"{m} {s.path}".strip() for s in served for m in sorted(s.methods or [""])]
             close = get_close_matches(route.match, spelled, n=1)
             advice = f" Did you mean {close[0]!r}?" if close else ""
@@ -73,16 +73,3 @@ def _served(routes: list[Any], prefix: str) -> Iterator[str]:
             yield from _served(inner, path)
         else:  # a mounted app may serve anything below it
             yield f"{normalise(path)}/{{anything_below:path}}"
-
-
-def _overlap(a: Match, b: Match) -> bool:
-    methods = a.methods is None or b.methods is None or bool(a.methods & b.methods)
-    paths = [Match(None, match.path, match.pattern) for match in (a, b)]
-    return methods and (paths[0].covers(paths[1]) or paths[1].covers(paths[0]) or _alike(a, b))
-
-
-def _alike(a: Match, b: Match) -> bool:
-    ours, theirs = a.path.split("/"), b.path.split("/")
-    return len(ours) == len(theirs) and all(
-        x == y or "{" in x or "{" in y for x, y in zip(ours, theirs, strict=True)
-    )

@@ -2,18 +2,28 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http import HTTPMethod
 from itertools import count
 from typing import Any
 
+from limits_middleware.policy.matching import Match
 from limits_middleware.policy.route import RoutePolicy
-from limits_middleware.policy.schema import Bounds, SchemaReader, follow, rules_for, unbounded
+from limits_middleware.policy.schema import (
+    Bounds,
+    SchemaReader,
+    as_list,
+    follow,
+    rules_for,
+    unbounded,
+)
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.rule import Rule
 
+_PARAMETER = re.compile(r"\{([^{}/]*)\}")
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 
 
@@ -38,14 +48,21 @@ def from_openapi(document: Mapping[str, Any]) -> Derived:
     derived = Derived()
     # A concrete path wins over a templated one. Each is listed, so that none takes another's rules.
     listed = sorted(operations(document), key=lambda found: ("{" in found[1], found[0] != "HEAD"))
+    # Convertors such as {id:int} are not in the document, so look-alike paths can't be told apart.
+    alike = Counter((method, _PARAMETER.sub("{}", path)) for method, path, _, _ in listed)
     for method, path, item, operation in listed:
-        match = f"{method} {_template(path)}"
-        loose: list[str] = []
-        query = _query_rules(
-            document, [*item.get("parameters", ()), *operation.get("parameters", ())]
-        )
-        body = _body(document, _resolved(document, operation.get("requestBody")), loose)
-        derived.routes.append(RoutePolicy(match, query=query, **body))
+        match, loose = f"{method} {_template(path)}", list[str]()
+        parameters = [*as_list(item.get("parameters")), *as_list(operation.get("parameters"))]
+        rules = _body(document, _resolved(document, operation.get("requestBody")), loose)
+        rules["query"] = _query_rules(document, parameters)
+        if alike[method, _PARAMETER.sub("{}", path)] > 1:
+            rules, loose = {}, ["$"]
+        try:
+            Match.parse(match)
+        except PolicyError:  # such as a literal *
+            loose = ["$"]
+        else:
+            derived.routes.append(RoutePolicy(match, **rules))
         if loose:
             derived.unbounded[match] = loose
     return derived
@@ -78,7 +95,7 @@ def _template(path: str) -> str:
             found[0] if found[1].isidentifier() and found[1].isascii() else f"{{p{next(numbers)}}}"
         )
 
-    return re.sub(r"\{([^{}/]*)\}", rename, re.sub(r"[?#].*", "", path))
+    return _PARAMETER.sub(rename, re.sub(r"[?#].*", "", path))
 
 
 def _body(document: Any, body: Mapping[str, Any], loose: list[str]) -> dict[str, Any]:
@@ -91,6 +108,9 @@ def _body(document: Any, body: Mapping[str, Any], loose: list[str]) -> dict[str,
         loose.append("$")
         return {}
     bounds = SchemaReader(document).read({"anyOf": schemas})
+    if bounds is not None and bounds.sizes.keys() == {"string"}:
+        loose.append("$")  # FastAPI describes raw bytes and text in this way, too
+        return {}
     if kinds == {"json"}:
         loose += unbounded(bounds)
         return {"fields": rules_for(bounds)}

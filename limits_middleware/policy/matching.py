@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from http import HTTPMethod
+from itertools import count
 from typing import Generic, TypeVar
 
 from starlette.convertors import CONVERTOR_TYPES
@@ -68,6 +69,32 @@ class Match:
         sample = PARAM_REGEX.sub(lambda m: "{}/{}" if m[2] == ":path" else "{}", other.path)
         same = PARAM_REGEX.sub(r"{\2}", self.path) == PARAM_REGEX.sub(r"{\2}", other.path)
         return methods and (same or self.fits(sample))
+
+    def overlap(self, other: "Match") -> str | None:
+        """A match for the requests that both take, if there are any."""
+        methods = [given for given in (self.methods, other.methods) if given is not None]
+        shared = frozenset.intersection(*methods) if methods else frozenset()
+        segments = _shared_segments(self.path.split("/")[1:], other.path.split("/")[1:])
+        if segments is None or (methods and not shared):
+            return None
+        names = count(1)  # the two may have used one name in different places
+        path = PARAM_REGEX.sub(lambda m: f"{{p{next(names)}{m[2] or ''}}}", "/".join(segments))
+        return (
+            f"{','.join(sorted(shared - {'HEAD'} if 'GET' in shared else shared))} /{path}".strip()
+        )
+
+
+def _shared_segments(a: list[str], b: list[str]) -> list[str] | None:
+    for one, another in ((a, b), (b, a)):
+        if len(one) == 1 and re.fullmatch(r"\{\w+:path\}", one[0]):
+            return another
+    if not a or not b:
+        return [] if a == b else None
+    rest = _shared_segments(a[1:], b[1:])
+    for wide, narrow in ((a[0], b[0]), (b[0], a[0])):
+        if rest is not None and Match.parse(f"/{wide}").covers(Match.parse(f"/{narrow}")):
+            return [narrow, *rest]
+    return None
 
 
 @dataclass

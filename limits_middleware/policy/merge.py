@@ -8,41 +8,34 @@ from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.paths import Path, parse_name, parse_path
 from limits_middleware.rules.rule import Rule, options_of
 
-# Formats that read `fields` in the same way.
-_FAMILIES = {"jsonl": "json"}
-
 
 def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> list[RoutePolicy]:
-    """Since the first match wins, a route of ``over`` must not hide the rules beneath it.
+    """The first match wins, so a route of ``over`` would hide the rules beneath it.
 
-    It is laid on each route that it covers, and itself on the first that covers it.
+    Wherever it overlaps one of ``under``, a route for just that overlap has both, and goes first.
     """
-    below = [(Match.parse(route.match), route) for route in under]
-    merged, taken = [], set()
+    below, merged = [(Match.parse(route.match), route) for route in under], []
     for top in over:
-        match = Match.parse(top.match)
-        for index, (other, route) in enumerate(below):
-            if index not in taken and match.covers(other):
-                taken.add(index)
-                merged.append(_lay(top, route, top.match if other.covers(match) else route.match))
-        around = [(other, route) for other, route in below if other.covers(match)]
-        if not around:
-            merged.append(top)
-        elif not any(match.covers(other) for other, _ in around):
-            merged.append(_lay(top, around[0][1], top.match))
-    return merged + [route for index, (_, route) in enumerate(below) if index not in taken]
+        match, rest_is_its_own = Match.parse(top.match), True
+        for other, route in below.copy():
+            if match.covers(other):
+                below.remove((other, route))
+            if other.covers(match):
+                merged.append(_lay(top, route, top.match))
+                rest_is_its_own = False
+                break
+            if overlap := route.match if match.covers(other) else match.overlap(other):
+                merged.append(_lay(top, route, overlap))
+        merged += [top] * rest_is_its_own
+    return merged + [route for _, route in below]
 
 
 def _lay(top: RoutePolicy, base: RoutePolicy, match: str) -> RoutePolicy:
     settings = {**base.settings, **top.settings}
-    # Rules for one format say nothing about another.
     lower, upper = _family(base), _family(top)
-    if (
-        upper is not None
-        and lower is not None
-        and upper != lower
-        and not (top.fields and lower == "form" and "format" not in top.settings)
-    ):
+    if lower == "form" and top.fields and "format" not in top.settings:
+        upper = "form"  # its fields are names, like those beneath
+    if upper and lower and upper != lower:  # rules for one format say nothing about another
         base = RoutePolicy(match, query=base.query)
         if "format" not in top.settings:
             settings.pop("format", None)
@@ -57,11 +50,10 @@ def _lay(top: RoutePolicy, base: RoutePolicy, match: str) -> RoutePolicy:
 
 
 def _family(route: RoutePolicy) -> str | None:
-    implied = (
-        "mcp" if route.tools else "jsonrpc" if route.methods else "json" if route.fields else None
-    )
+    groups = {"mcp": route.tools, "jsonrpc": route.methods, "json": route.fields}
+    implied = next((format for format, rules in groups.items() if rules), None)
     named: str | None = route.settings.get("format", implied)
-    return _FAMILIES.get(named or "", named)
+    return "json" if named == "jsonl" else named  # they read `fields` alike
 
 
 def _by_name(

@@ -100,8 +100,8 @@ class SchemaReader:
             target = self.read(follow(self._document, reference), through)
         if reference is not None and self._ref_stands_alone:
             return target
-        parts = [target, *(self.read(part, through) for part in _listed(schema.get("allOf")))]
-        for choices in filter(None, (_listed(schema.get("anyOf")), _listed(schema.get("oneOf")))):
+        parts = [target, *(self.read(part, through) for part in as_list(schema.get("allOf")))]
+        for choices in filter(None, (as_list(schema.get("anyOf")), as_list(schema.get("oneOf")))):
             parts.append(_any_of(self.read(choice, through) for choice in choices))
         return reduce(_both, [self._own(schema, through), *parts])
 
@@ -109,11 +109,11 @@ class SchemaReader:
         types = schema.get("type", list(_KEYWORDS))
         sizes = {}
         for kind, keyword in _KEYWORDS.items():
-            if kind == types or kind in _listed(types):
+            if kind == types or kind in as_list(types):
                 size = schema.get(keyword)
                 usable = type(size) in (int, float) and 0 <= size < UNLIMITED  # type: ignore[operator]
                 sizes[kind] = int(size) if usable else UNLIMITED  # type: ignore[arg-type]
-        items = [*_listed(schema.get("prefixItems")), schema.get("items")]
+        items = [*as_list(schema.get("prefixItems")), schema.get("items")]
         properties = schema.get("properties")
         other = None if "patternProperties" in schema else schema.get("additionalProperties")
         return Bounds(
@@ -128,7 +128,7 @@ class SchemaReader:
         )
 
 
-def _listed(value: object) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
