@@ -1,7 +1,12 @@
-import pytest
+import random
+from contextlib import suppress
 
-from limits_middleware import Rule, limits
-from tests.harness import dumps, passes, refused, route, send, verdict
+import pytest
+from fastapi import FastAPI
+from pydantic import TypeAdapter, ValidationError
+
+from limits_middleware import LimitsMiddleware, Rule, limits
+from tests.harness import call, dumps, passes, refused, route, send, verdict
 
 RANGE = Rule(clamp_min=1, clamp_max=100)
 BODY, QUERY = route(fields={"n": RANGE}), route(query={"limit": RANGE})
@@ -20,6 +25,30 @@ BODY, QUERY = route(fields={"n": RANGE}), route(query={"limit": RANGE})
 def test_a_clamp_changes_only_that_value_and_keeps_its_type(given, clamped):
     frame = '\ufeff{{ "a":"é", "n" : {0}, "n":{0}}} '
     assert verdict(BODY, frame.format(given).encode()) == frame.format(clamped).encode()
+
+
+def test_no_string_that_pydantic_reads_as_a_number_stays_out_of_range():
+    rng, readers, read = random.Random(0), [TypeAdapter(int), TypeAdapter(float)], 0
+    for _ in range(6000):
+        text = "".join(
+            rng.choices(["0", "0", "500", "_", "-", "+", ".", " ", "e"], k=rng.randrange(1, 6))
+        )
+        checked = BODY.check("POST /x", {"n": text})["n"]
+        for reader in readers:
+            with suppress(ValidationError):
+                assert 1 <= reader.validate_python(checked) <= 100, text
+                read += 1
+    assert read > 1000
+
+
+async def test_outer_layers_see_the_apps_route_after_a_clamp():
+    async def outer(scope, receive, send):
+        await LimitsMiddleware(app, BODY)(scope, receive, send)
+        assert scope["route"].path == "/x"
+
+    app = FastAPI()
+    app.post("/x")(lambda: 1)
+    assert "limits-clamped" in (await call(outer, b'{"n":500}')).headers
 
 
 def test_what_cannot_be_clamped_is_refused():

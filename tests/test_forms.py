@@ -75,6 +75,8 @@ def test_names_are_read_as_apps_read_them():
     policy = route(format="form", fields={"a b": Rule(max_bytes=1)}, max_key_bytes=9)
     assert refused(policy, b"&&z&%61+b=12")[2] == "/a b"
     assert refused(policy, multipart((b" a b ", b"12")), headers=MULTIPART)[1] == "max_bytes"
+    accented = route(format="form", fields={"é": Rule(max_bytes=1)})
+    assert refused(accented, multipart((b"\xe9", b"12")), headers=MULTIPART)[1] == "max_bytes"
     assert refused(policy, b"0123456789=1")[1] == "max_key_bytes"
 
 

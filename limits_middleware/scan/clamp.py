@@ -1,10 +1,13 @@
 """Clamps: which texts apps read as numbers, and what those become."""
 
 import math
+import re
 from decimal import Decimal, InvalidOperation
 
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, name_of, place_of
 from limits_middleware.rules.table import Node
+
+_ZEROS_BEFORE_A_SIGN = re.compile(r"\A\s*\+?0+(?=-)")
 
 
 class NotANumber(Exception):
@@ -13,6 +16,11 @@ class NotANumber(Exception):
 
 def read_number(text: str | bytes) -> Decimal | float | None:
     """The number that ``int()``, ``float()`` or pydantic would see in ``text``."""
+    if isinstance(text, str):
+        # pydantic is the most lenient: it reads "0__5", "5_e3" and "0-5".
+        text = _ZEROS_BEFORE_A_SIGN.sub("", text.replace("_", ""))
+    else:
+        text = text.decode()
     try:
         rough = float(text)
     except ValueError:
@@ -20,7 +28,7 @@ def read_number(text: str | bytes) -> Decimal | float | None:
     if not math.isfinite(rough):
         return rough
     try:
-        return Decimal(text if isinstance(text, str) else text.decode())
+        return Decimal(text)
     except InvalidOperation:  # an exponent too far below zero
         return rough
 

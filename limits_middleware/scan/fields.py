@@ -41,8 +41,7 @@ class Fields:
 
     def name(self, name: bytes) -> None:
         keys = self._root.keys
-        # Django strips a part's name.
-        index = keys.get(name) or keys.get(_stripped(name), self._root.other_key)
+        index = keys.get(name) or keys.get(_as_apps_read_it(name), self._root.other_key)
         self._name, self.node = name, self._table.nodes[index]
         self._bytes = self._chars = 0
         self._decoder.reset()
@@ -79,5 +78,9 @@ class Fields:
             raise LimitExceeded(self._table.caps[slot].refusal(self.pointer))
 
 
-def _stripped(name: bytes) -> bytes:
-    return name.decode("utf-8", "replace").strip().encode()
+def _as_apps_read_it(name: bytes) -> bytes:
+    """Starlette falls back on Latin-1, and Django strips a part's name."""
+    try:
+        return name.decode().strip().encode()
+    except UnicodeDecodeError:
+        return name.decode("latin-1").strip().encode()

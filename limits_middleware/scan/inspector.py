@@ -128,7 +128,7 @@ class Inspector:
         """Not before the first byte: an empty body passes, whatever its headers say."""
         try:
             self._inflater = inflater_for(self._headers.encoding, self._inflate_step)
-            if self._text is not None and not self._headers.charset_is_readable:
+            if self._rewrites and not self._headers.charset_is_readable:
                 raise unreadable_encoding("The body's charset is not supported. Send UTF-8.")
             self._stage = self._stage or _stage_for(self._plan, self.findings, self._headers)
         except LimitExceeded as error:

@@ -12,7 +12,7 @@ from limits_middleware.scan.plan import Findings, Plan, Step
 from limits_middleware.scan.problems import malformed
 
 _CUT_ESCAPE = re.compile(rb"%[0-9a-fA-F]?\Z")
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_BINARY = re.compile(b"\0")
 _NAME_END = re.compile(rb"[=&]")
 _SEPARATORS = re.compile(rb"&*+")
 
