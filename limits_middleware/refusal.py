@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from limits_middleware.limits import Limit
 
-# RFC 9110's names, which Python before 3.13 doesn't know.
-_TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
+# With RFC 9110's names, which Python before 3.13 doesn't know.
+_TITLES = {int(status): status.phrase for status in HTTPStatus}
+_TITLES |= {413: "Content Too Large", 422: "Unprocessable Content"}
 
 # Sizes as JSON text. They keep the longest rendering, MCP's, under 1 KiB.
 _KEY_ROOM = 64
@@ -92,7 +93,7 @@ class Refusal:
 
     def to_problem(self) -> dict[str, Any]:
         """An RFC 9457 problem document. Members that don't apply are left out."""
-        title = _TITLES.get(self.status) or HTTPStatus(self.status).phrase
+        title = _TITLES.get(self.status, "Refused")
         members = {field.name: getattr(self, field.name) for field in fields(self)}
         given = {name: value for name, value in members.items() if value is not None}
         return {"type": "about:blank", "title": title, **given}

@@ -72,6 +72,8 @@ async def test_a_failing_hook_cannot_affect_a_request(caplog):
     answer = await call(LimitsMiddleware(Spy(), Policy(max_body=1), on_refusal=hook), b"12")
     assert answer.status == 413
     assert "KeyError: ('max_body', '/x')" in caplog.text
+    with pytest.raises(TypeError, match="plain function"):
+        LimitsMiddleware(Spy(), on_refusal=call)
 
 
 async def test_how_close_requests_come_to_each_cap(caplog):

@@ -9,6 +9,7 @@ from limits_middleware.asgi.guard import Guard
 from limits_middleware.asgi.intake import Intake
 from limits_middleware.asgi.refuse import Upload, drain, send_refusal
 from limits_middleware.asgi.render import render
+from limits_middleware.asgi.rewrite import announcing
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.headers import BodyHeaders
@@ -52,6 +53,16 @@ class Exchange:
         """For the app's own ``receive()``, which it may cancel: the chunk must not be lost."""
         with anyio.CancelScope(shield=True):
             await self.inspect(message)
+
+    async def call_app(self, receive: Receive, send: Send, **changes: object) -> None:
+        if self.findings.clamped:
+            changes["query_string"] = self.query
+        scope = {**self.scope, **changes} if changes else self.scope
+        try:
+            await self.guard.app(scope, receive, announcing(send, self.findings))
+        finally:
+            if changes:  # outer layers look for what the app adds, such as its route
+                self.scope.update({key: scope[key] for key in scope.keys() - changes.keys()})
 
     async def refuse(self, refusal: Refusal) -> None:
         await self.intake.close()

@@ -6,7 +6,7 @@ from starlette.types import Message
 from limits_middleware.asgi.deadlines import Arrival, receive_within
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.guard import busy
-from limits_middleware.asgi.rewrite import announcing, matching_headers
+from limits_middleware.asgi.rewrite import matching_headers
 from limits_middleware.refusal import LimitExceeded
 
 
@@ -67,14 +67,12 @@ class Holding(Exchange):
         return bool(charges) and not left
 
     async def _call_app(self) -> None:
-        scope, findings = self.scope, self.findings
-        if findings.changed:
-            headers = matching_headers(scope["headers"], self.inspector, self.intake.body.size)
-            scope = {**scope, "headers": headers}
-        if findings.clamped:
-            scope = {**scope, "query_string": self.query}
-        self.guard.observer.admitted(self.route, findings)
-        await self.guard.app(scope, self._replay, announcing(self.send, findings))
+        changes = {}
+        if self.findings.changed:
+            size = self.intake.body.size
+            changes["headers"] = matching_headers(self.scope["headers"], self.inspector, size)
+        self.guard.observer.admitted(self.route, self.findings)
+        await self.call_app(self._replay, self.send, **changes)
 
     async def _replay(self) -> Message:
         body = self.intake.body

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -50,6 +51,8 @@ class LimitsMiddleware:
             raise TypeError(
                 f"policy must be a Policy, such as Policy.from_toml(...), not {policy!r}"
             )
+        if iscoroutinefunction(on_refusal):
+            raise TypeError("on_refusal must be a plain function: nothing would await it.")
         self.app, self.policy = app, policy
         process = policy._process
         budget = Budget(process.budget, policy.limits.SMALL_REQUEST_COST, process.max_spool)

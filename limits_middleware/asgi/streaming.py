@@ -4,7 +4,6 @@ from starlette.types import Message
 
 from limits_middleware.asgi.deadlines import receive_within
 from limits_middleware.asgi.exchange import Exchange
-from limits_middleware.asgi.rewrite import announcing
 from limits_middleware.refusal import LimitExceeded
 
 
@@ -20,7 +19,7 @@ class Streaming(Exchange):
     async def run(self) -> None:
         try:
             if self.inspector.refusal is None:
-                await self._call_app()
+                await self.call_app(self._receive, self._send)
         except Exception:
             if self.inspector.refusal is None:
                 raise  # otherwise it is the app's way of noticing the disconnect
@@ -35,10 +34,6 @@ class Streaming(Exchange):
             self.guard.observer.refused(self.route, refusal, self.scope)
             if not self._responded:
                 raise ResponseAborted(refusal.detail)
-
-    async def _call_app(self) -> None:
-        scope = {**self.scope, "query_string": self.query} if self.findings.clamped else self.scope
-        await self.guard.app(scope, self._receive, announcing(self._send, self.findings))
 
     async def _receive(self) -> Message:
         if self.inspector.refusal is None:
