@@ -136,11 +136,7 @@ def test_a_waiter_whose_client_has_left_gives_up_its_place(run):
             await until(lambda: guarded.gauge("waiting_requests"))
             leave.set()
             await until(lambda: "leaver" in guarded.answers)
-            assert (
-                guarded.gauge("waiting_requests")
-                == guarded.gauge("spooled_bytes") - len(LARGE)
-                == 0
-            )
+            assert guarded.gauge("waiting_requests") == 0
             guarded.spy.gate.set()
         assert guarded.running == ["first"]
 
@@ -165,10 +161,11 @@ def test_a_spooled_body_is_replayed_whole_from_an_unlinked_file(run, tmp_path):
         body = random.Random(0).randbytes(3 * MIB)
         guarded = Guarded(spool_dir=tmp_path)
         async with anyio.create_task_group() as tasks:
-            guarded.start(tasks, "a", split(body, 50_001))
-            await until(lambda: guarded.running and guarded.spy.body == body)
-            assert guarded.gauge("spooled_bytes") > 2 * MIB
+            guarded.start(tasks, "a", [*split(body, 50_001), 0.3, b""])
+            await until(lambda: guarded.gauge("spooled_bytes") > 2 * MIB)
             assert not list(tmp_path.iterdir())
+            await until(lambda: guarded.running and guarded.spy.body == body)
+            assert guarded.gauge("spooled_bytes") == 0, "it is freed once read, not at the end"
             guarded.spy.gate.set()
         guarded.assert_idle()
 

@@ -12,6 +12,7 @@ from limits_middleware.refusal import LimitExceeded
 
 class Holding(Exchange):
     _replayed = False
+    _last: Message | None = None  # kept here, in case the app cancels the receive() that has it
 
     async def run(self, first: list[Arrival] | None = None) -> None:
         """``first`` has what has been received already, which we take out of it."""
@@ -76,8 +77,14 @@ class Holding(Exchange):
 
     async def _replay(self) -> Message:
         body = self.intake.body
-        if self._replayed:
-            return await self.receive()
-        piece = await body.read() if body.spooled else body.pop()
-        self._replayed = not body.unread
-        return {"type": "http.request", "body": piece, "more_body": not self._replayed}
+        if not self._replayed:
+            piece = await body.read() if body.spooled else body.pop()
+            if body.unread:
+                return {"type": "http.request", "body": piece, "more_body": True}
+            if not self._replayed:  # else another task took the end meanwhile
+                self._replayed = True
+                self._last = {"type": "http.request", "body": piece, "more_body": False}
+            if body.spooled:
+                await body.close()  # now, since the response may stream for long
+        last, self._last = self._last, None
+        return last or await self.receive()
