@@ -110,8 +110,8 @@ class _Reader:
     def finish(self, *, take_whole: bool, report_rest: bool) -> Iterator[Batch]:
         if self._length:
             size, event, problem = self._parse()
-            is_whole = take_whole and size and problem is None
-            if report_rest or is_whole or problem == _CR_ALONE:
+            is_whole = (size and problem is None) or problem == _CR_ALONE
+            if report_rest or (take_whole and is_whole):
                 yield from self._add(size, event, problem)
         yield from self._add_dropped()
         if self._batch.next_offset > self._reported:

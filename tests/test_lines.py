@@ -149,6 +149,7 @@ def test_an_unfinished_last_line_does_not_advance_the_offset(tmp_path):
 def test_lines_that_end_with_cr_alone_are_not_taken_for_an_unfinished_one():
     [batch] = read_batches(io.BytesIO(b'{"a":1}\r{"a":2}\r'))
     assert "CR alone" in batch.skipped[0].reason
+    assert not list(read_batches(io.BytesIO(b"1\r2"), growing=True))
 
 
 def test_a_flood_of_bad_lines_comes_in_bounded_batches():
