@@ -36,7 +36,9 @@ http {{
     client_body_temp_path {folder}/n; proxy_temp_path {folder}/n; fastcgi_temp_path {folder}/n;
     uwsgi_temp_path {folder}/n; scgi_temp_path {folder}/n;
     map $http_upgrade $connection_upgrade {{ default upgrade; "" close; }}
+    map $status $close_after {{ default ""; ~^(400|408|413|415|422|503)$ close; }}
     server {{
+        add_header Connection $close_after always;
         listen 127.0.0.1:{port};
         client_max_body_size 0;
         location / {{
@@ -50,7 +52,7 @@ http {{
     }}
 }}
 """
-CLIENTS, MEMORY_SLACK, DESCRIPTOR_SLACK = 6, 1.1, 6
+CLIENTS, WARM_UP_ROUNDS, MEMORY_SLACK, DESCRIPTOR_SLACK = 6, 20, 1.1, 6
 
 
 class Sample(NamedTuple):
@@ -93,6 +95,13 @@ class Traffic:
         self.faults: Counter[str] = Counter()
         self.slowest: dict[str, float] = {}
         self.requests = 0
+
+    async def warm_up(self) -> None:
+        """The allocator keeps an arena for each thread, and each grows to its dearest request."""
+        _, path, body, _ = REQUESTS[1]
+        async with httpx.AsyncClient(base_url=self.front.url, timeout=60) as http:
+            for _ in range(WARM_UP_ROUNDS):
+                await asyncio.gather(*(http.post(path, content=body) for _ in range(CLIENTS)))
 
     async def client(self, number: int, end: float) -> None:
         rng = random.Random(number)
@@ -160,6 +169,7 @@ def sample(server: Server) -> Sample:
 
 async def drive(traffic: Traffic, backend: Server, seconds: float) -> list[Sample]:
     """In thirty rounds. Samples are taken between them, when nothing is under way."""
+    await traffic.warm_up()
     samples = []
     for number in range(30):
         end = monotonic() + seconds / 30
