@@ -221,7 +221,7 @@ async def test_a_huge_string_is_refused_after_little_has_been_held(kind):
         start, end = b'{"text":"', b'"}'
     else:
         inner, path = server.streamable_http_app(), "/mcp"
-        policy = Policy.from_mcp_tools(await server.list_tools(), max_body="80 MiB")
+        policy = Policy.from_mcp_tools(server, max_body="80 MiB")
         start = b'{"method":"tools/call","params":{"name":"save","arguments":{"text":"'
         end = b'"}},"id":1}'
     registry, held = CollectorRegistry(), []

@@ -71,7 +71,7 @@ def test_the_fastapi_recipe():
 
 async def test_the_mcp_recipe(tmp_path):
     (tmp_path / "main.py").write_text(PYTHON["recipes: An MCP server"])
-    with running(asgi("uvicorn", "main:app"), cwd=tmp_path) as server:
+    with running(asgi("uvicorn", "main:app", "--reload"), cwd=tmp_path) as server:
         async with Client(f"{server.url}/mcp") as client:
             refused = await client.call_tool("add_note", {"text": "x" * 5_000_000})
             assert refused.content[0].text == "text is longer than 10,000 chars."

@@ -1,6 +1,5 @@
 """``derive``: a policy as TOML, from what an app already says of its inputs."""
 
-import asyncio
 import json
 import re
 import sys
@@ -50,7 +49,7 @@ def _derive(source: str) -> derive.Derived:
         if hasattr(app, "openapi_schema"):  # Litestar
             return derive.from_openapi(app.openapi_schema.to_schema())
         if hasattr(app, "list_tools"):
-            return derive.from_mcp_tools(asyncio.run(app.list_tools()), "POST /mcp")
+            return derive.from_mcp_tools(app, "POST /mcp")
         app = getattr(app, "app", None)  # look inside middleware
     raise UsageError(f"{source} has no OpenAPI document or MCP tools to derive rules from.")
 

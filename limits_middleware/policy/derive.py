@@ -1,9 +1,11 @@
 """Routes from an OpenAPI document, or from MCP tools."""
 
+import asyncio
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from http import HTTPMethod
 from itertools import count
@@ -69,9 +71,13 @@ def from_openapi(document: Mapping[str, Any]) -> Derived:
 
 
 def from_mcp_tools(tools: Any, match: str) -> Derived:
+    if hasattr(tools, "list_tools"):
+        # In a thread, because a server may import the app inside its running event loop.
+        with ThreadPoolExecutor(1) as pool:
+            tools = pool.submit(asyncio.run, tools.list_tools()).result()
     listed = tools.get("tools") if isinstance(tools, Mapping) else getattr(tools, "tools", tools)
     if not isinstance(listed, Iterable) or isinstance(listed, str):
-        raise PolicyError("expected a list of MCP tools, such as `await server.list_tools()`.")
+        raise PolicyError("expected an MCPServer, or a list of its tools.")
     derived, rules = Derived(), {}
     for tool in listed:
         members = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})

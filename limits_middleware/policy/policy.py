@@ -129,7 +129,7 @@ class Policy:
 
     @classmethod
     def from_mcp_tools(cls, tools: Any, match: str = "POST /mcp", **settings: Any) -> Self:
-        """Rules from MCP tools' input schemas: what ``list_tools()`` returns, or its JSON."""
+        """Rules from input schemas. ``tools`` is an MCPServer, its list of tools, or that JSON."""
         return cls(derive.from_mcp_tools(tools, match).routes, **settings)
 
     def merge(self, other: "Policy") -> Self:
