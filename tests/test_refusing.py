@@ -1,5 +1,8 @@
 """When a refusal is sent, and what is read after it."""
 
+import gc
+import weakref
+
 import anyio
 import pytest
 from starlette.responses import PlainTextResponse
@@ -60,6 +63,24 @@ def test_the_drain_is_bounded():
     answer, _ = send(policy, [part for chunk in long for part in (chunk, 0.1)])
     assert answer.complete
     assert answer.receives < 20
+
+
+@pytest.mark.parametrize("chunks", [[b"a", STALL], [b"a" * 9, STALL], [b"a" * 9, b"a"]])
+async def test_nothing_keeps_the_connection_alive_after_a_refusal(chunks):
+    """granian closes it only once nothing refers to its receive()."""
+
+    async def server(scope, receive, send):
+        references.append(weakref.ref(receive))
+        await LimitsMiddleware(Spy(), Policy(max_body=8, idle_timeout=0.1))(scope, receive, send)
+
+    references = []
+    gc.disable()
+    try:
+        assert (await call(server, chunks)).status in (408, 413)
+        await anyio.sleep(0.1)
+        assert references[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_client_that_leaves_ends_the_request_quietly(caplog):

@@ -80,13 +80,17 @@ async def _end_unread(receive: Receive, send: Send, rest: bytes, *, ask: bool) -
     """hypercorn's last send() blocks for good on a full queue of unread chunks. Keep it moving."""
 
     async def discard() -> None:
-        if not ask:
-            await anyio.sleep(_LAST_WORDS)  # only if that send() turns out to be stuck
-        while (await receive())["type"] == "http.request":
-            await anyio.lowlevel.checkpoint()
+        with discarding:
+            if not ask:
+                await anyio.sleep(_LAST_WORDS)  # only if that send() turns out to be stuck
+            while (await receive())["type"] == "http.request":
+                await anyio.lowlevel.checkpoint()
 
+    # A scope of its own, so that the task ends normally. A cancelled task's traceback would keep
+    # `receive` alive until the next garbage collection, and granian the connection open with it.
+    discarding = anyio.CancelScope()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(discard)
         with suppress(OSError):
             await send({"type": "http.response.body", "body": rest})
-        tasks.cancel_scope.deadline = anyio.current_time() + (_LAST_WORDS if ask else 0)
+        discarding.deadline = anyio.current_time() + (_LAST_WORDS if ask else 0)
