@@ -14,7 +14,6 @@ from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspector import Inspector
-from limits_middleware.scan.plan import Findings
 from limits_middleware.scan.urlencoded import check_query
 
 _UPLOAD_AFTER = {"idle_timeout": Upload.GIVEN_UP, "min_rate": Upload.TRICKLING}
@@ -26,7 +25,7 @@ class Exchange:
     ) -> None:
         self.guard, self.route, self.scope = guard, route, scope
         self.receive, self.send = receive, send
-        self.findings = Findings(route.plan.blank_tally[:])
+        self.findings = route.plan.new_findings()
         self.headers = BodyHeaders.read(scope["headers"])
         self.inspector = Inspector(route.plan, self.findings, self.headers)
         self.intake = Intake(guard, self.inspector, keep=route.holds)

@@ -15,7 +15,6 @@ from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.plan import Findings
 from limits_middleware.scan.urlencoded import check_query
 
 
@@ -36,7 +35,7 @@ class Conversation:
 
     async def run(self) -> None:
         scope, plan, send = self._scope, self._route.plan, self._send
-        findings = self._admission._findings = Findings(plan.blank_tally[:])
+        findings = self._admission._findings = plan.new_findings()
         try:
             query = check_query(plan, findings, scope.get("query_string", b""))
         except LimitExceeded as error:
@@ -77,7 +76,7 @@ class Conversation:
             if text is None
             else text.encode("utf-8", "surrogatepass")
         )
-        findings = Findings(plan.blank_tally[:])
+        findings = plan.new_findings()
         inspector = Inspector(plan, findings, BodyHeaders(len(data)))
         pieces, turns = [], Turns()
         for piece in inspect_all(inspector, [data]):

@@ -15,13 +15,13 @@ from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, name_of
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.plan import STEP, Findings
+from limits_middleware.scan.plan import STEP
 from limits_middleware.scan.urlencoded import check_query
 
 
 def run(options: Namespace) -> int:
     route, query = find_route(Policy.from_toml(options.policy)._router, options.request)
-    findings = Findings(route.plan.blank_tally[:])
+    findings = route.plan.new_findings()
     try:
         with (
             nullcontext(sys.stdin.buffer)

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import OK, USAGE, UsageError, load_app, require_extra
+from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
 from limits_middleware.rules.amounts import UNLIMITED
 
@@ -22,11 +23,7 @@ def run(options: Namespace) -> int:
     config = uvicorn.Config(LimitsMiddleware(app, policy), options.host, options.port)
     # uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours.
     *routes, default = policy._compiled
-    sockets = [
-        route
-        for route in routes
-        if route.name.startswith("/") or "WS" in route.name.upper().partition("/")[0]
-    ]
+    sockets = [route for route in routes if Match.parse(route.name).takes("WS")]
     largest = max(route.settings.max_body for route in (*sockets, default))
     if largest < UNLIMITED:
         config.ws_max_size = max(config.ws_max_size, largest + _WEBSOCKET_MARGIN)

@@ -13,7 +13,6 @@ from limits_middleware.rules.table import Cap
 from limits_middleware.scan.document import Document
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.plan import Findings
 from limits_middleware.scan.problems import malformed
 from limits_middleware.scan.urlencoded import check_query
 
@@ -53,7 +52,7 @@ def check(
 
 def _check(route: Route, query: bytes, data: object, call: str | None) -> object:
     plan = route.plan
-    findings = Findings(plan.blank_tally[:])
+    findings = plan.new_findings()
     check_query(plan, findings, query)
     as_bytes = isinstance(data, bytes | bytearray | memoryview)
     body = bytes(cast(bytes, data)) if as_bytes else _serialise(route, data)

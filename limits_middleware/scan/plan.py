@@ -14,7 +14,7 @@ STEP = 64 * 1024
 """The most that is scanned before the caller gets a chance to do other work."""
 
 MAX_LISTED = 10_000
-"""Clamps and skipped lines that one request lists. All are counted."""
+"""Clamps and skipped lines that one request lists."""
 
 
 class Plan:
@@ -34,6 +34,9 @@ class Plan:
         )
         self.blank_tally = table.new_tally()
 
+    def new_findings(self) -> "Findings":
+        return Findings(self.blank_tally[:])
+
 
 class SkippedLine(NamedTuple):
     """A line that was stepped over. Offsets count the bytes as sent, after decompression."""
@@ -49,7 +52,7 @@ class Findings:
     """What has been learned about one request."""
 
     __slots__ = (
-        "changed", "clamp_count", "clamped", "line_values", "parts", "skip_count", "skipped",
+        "changed", "clamped", "line_values", "parts", "skip_count", "skipped",
         "tally", "used",
     )  # fmt: skip
 
@@ -58,7 +61,7 @@ class Findings:
         self.used: dict[Table | str, array[int] | int] = {"max_body": size}  # and the other tables
         self.clamped: dict[str, int] = {}
         self.skipped: list[SkippedLine] = []
-        self.clamp_count = self.skip_count = self.parts = 0
+        self.skip_count = self.parts = 0
         self.line_values: int | None = None  # of all lines, since the tally has one line's
         self.changed = False  # the body that goes on is not the one that came
 
@@ -72,7 +75,6 @@ class Findings:
             yield from ((cap, most) for cap, most in pairs if most and cap.amount < UNLIMITED)
 
     def note_clamp(self, pointer: str, value: int) -> None:
-        self.clamp_count += 1
         if len(self.clamped) < MAX_LISTED:
             self.clamped[pointer] = value
 

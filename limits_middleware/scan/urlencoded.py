@@ -12,7 +12,6 @@ from limits_middleware.scan.plan import Findings, Plan, Step
 from limits_middleware.scan.problems import malformed
 
 _CUT_ESCAPE = re.compile(rb"%[0-9a-fA-F]?\Z")
-_BINARY = re.compile(b"\0")
 _NAME_END = re.compile(rb"[=&]")
 _SEPARATORS = re.compile(rb"&*+")
 
@@ -36,8 +35,8 @@ class Urlencoded:
         self._cut = b""
 
     def feed(self, data: bytes) -> Iterator[Step]:
-        binary = _BINARY.search(data) if self._guessing else None
-        text = self._cut + (data[: binary.start()] if binary else data)
+        readable, binary, _ = data.partition(b"\0") if self._guessing else (data, b"", b"")
+        text = self._cut + readable
         cut = _CUT_ESCAPE.search(text, max(len(text) - 2, 0))
         self._cut = cut[0] if cut else b""
         yield from self._read(text[: len(text) - len(self._cut)])

@@ -11,7 +11,6 @@ from limits_middleware import LimitExceeded, Policy, PolicyError, RoutePolicy, R
 from limits_middleware.scan.events import MALFORMED, OVER
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.plan import Findings
 from tests import samples
 from tests.harness import route, split
 from tests.twins import assert_twins_agree, plan_for
@@ -65,7 +64,7 @@ def stages(variant, size, body):
     policy, headers, _ = STAGES[variant % len(STAGES)]
     plan, outcomes = policy._compiled[0].plan, []
     for chunks in ([body], split(body, size)):
-        inspector = Inspector(plan, Findings(plan.blank_tally[:]), headers)
+        inspector = Inspector(plan, plan.new_findings(), headers)
         passed = b"".join(inspect_all(inspector, chunks))
         outcomes.append(inspector.refusal or (passed, inspector.findings.skipped))
     assert outcomes[0] == outcomes[1], outcomes

@@ -24,7 +24,6 @@ from limits_middleware.rules.paths import Path, Wildcard
 from limits_middleware.rules.rule import CLAMPS, BoundRule
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.plan import Findings
 from limits_middleware.scan.urlencoded import check_query
 
 _LARGEST_PAYLOAD = 2**31
@@ -174,7 +173,7 @@ class Planner:
 
     def _verdict(self, scenario: Scenario) -> Refusal | None:
         plan = self._route.plan
-        findings = Findings(plan.blank_tally[:])
+        findings = plan.new_findings()
         try:
             check_query(plan, findings, scenario.query.encode())
         except LimitExceeded as error:
