@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
-SOURCES := pyproject.toml setup.py requirements.lock $(wildcard limits_middleware/scan/c/*)
+SOURCES := pyproject.toml setup.py requirements.lock $(wildcard limits_middleware/scan/json/c/*)
 
 .PHONY: demo test lint interop fuzz bench load soak lock
 

@@ -1,17 +1,18 @@
 """Admission control for ASGI apps: measure a request as it arrives, refuse it before it runs."""
 
 from limits_middleware import limits
-from limits_middleware.asgi.admission import Admission, limit_exceeded_handler
+from limits_middleware.asgi.admission import Admission
+from limits_middleware.asgi.handler import limit_exceeded_handler
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.batches import Batch, aread_batches, read_batches
 from limits_middleware.limits import Limit
-from limits_middleware.policy.annotate import annotate_openapi
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.schemas.annotate import annotate_openapi
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.rule import Rule
-from limits_middleware.scan.engine import ENGINE
+from limits_middleware.scan.json.engine import ENGINE
 
 __all__ = [
     "ENGINE",

@@ -12,14 +12,14 @@ import orjson
 from limits_middleware.limits import Limit
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.names import LimitTable
-from limits_middleware.scan.plan import SkippedLine
 from limits_middleware.scan.problems import unreadable_encoding
+from limits_middleware.scan.verdict import SkippedLine
 
 _CR_ALONE = "These lines end with CR alone. Save them with LF or CRLF."
 _READ_SIZE = 256 * 1024
 _LINE_SLACK = len(codecs.BOM_UTF8) + 1  # a BOM and a CR don't count towards a line's cap
 # orjson would turn an integer beyond 64 bits into a float.
-_DIGITS_AS_ZEROS = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
+_DIGITS_AS_ZEROS = bytes(ord("0" if byte in b"0123456789" else " ") for byte in range(256))
 _LONG_NUMBER = b"0" * 19
 
 
@@ -104,7 +104,7 @@ class _Reader:
             ]
             self._length += end - at
             at = end
-            if chunk[end - 1] == 10:
+            if chunk.endswith(b"\n", 0, end):
                 yield from self._add(*self._parse())
 
     def finish(self, *, take_whole: bool, report_rest: bool) -> Iterator[Batch]:
@@ -127,7 +127,7 @@ class _Reader:
         line = self._line
         if not self._batch.next_offset and _is_wide(line):
             raise unreadable_encoding("These JSON Lines are UTF-16 or UTF-32. Save them as UTF-8.")
-        start = len(codecs.BOM_UTF8) * line.startswith(codecs.BOM_UTF8)
+        start = len(codecs.BOM_UTF8) if line.startswith(codecs.BOM_UTF8) else 0
         end = len(line) - line.endswith(b"\n")
         end -= line.endswith(b"\r", start, end)
         if end - start > self._max_line or self._length > len(line):

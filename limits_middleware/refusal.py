@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import Any, Self
 
 from limits_middleware.limits import Limit
+from limits_middleware.rules.options import OPTIONS, Option
 
 # With RFC 9110's names, which Python before 3.13 doesn't know.
 _TITLES = {int(status): status.phrase for status in HTTPStatus}
@@ -19,21 +20,6 @@ _PLACE_ROOM = 90
 _POINTER_ROOM = 260
 _TEXT_ROOM = 600
 
-_PHRASES = {
-    "max_chars": "is longer than {}",
-    "max_number_chars": "is longer than the {} allowed for a number",
-    "max_json_bytes": "is larger than {} as JSON",
-    "max_total_bytes": "takes the total past {}",
-    "max_count": "takes the count past {}",
-    "max_values": "takes the body past {}",
-    "max_items": "has more than {}",
-    "max_container_items": "has more than {}",
-    "max_lines": "has more than {}",
-    "max_parts": "has more than {}",
-    "max_depth": "is nested deeper than {}",
-    "max_key_bytes": "has a key larger than {}",
-}
-_NOUNS = {"max_values": "values", "max_lines": "lines", "max_parts": "fields and files"}
 _RPC_CODES = {400: -32700, 503: -32603}
 _INVALID_PARAMS = -32602
 _RULE_OF_UNIT = {"bytes": "max_bytes", "chars": "max_chars"}
@@ -79,14 +65,14 @@ class Refusal:
         named = limit if isinstance(limit, Limit) else None
         unit = unit or (named.unit if named is not None else "bytes")
         rule = rule or _RULE_OF_UNIT.get(unit, "max_items")
-        amount = format_amount(limit, _NOUNS.get(rule, unit))
-        phrase = _PHRASES.get(rule, "is larger than {}").format(amount)
+        option = OPTIONS.get(rule) or Option()
+        phrase = option.phrase.format(format_amount(limit, option.noun or unit))
         return cls(
             status=status or (413 if unit in _RULE_OF_UNIT else 422),
             detail=f"{subject or place_of(pointer)} {phrase}{citation(limit)}",
             rule=rule,
             limit=name_of(limit),
-            max=int(limit),
+            max=limit + 0,  # a plain number, where it was a Limit
             unit=unit,
             pointer=pointer,
         )
@@ -122,6 +108,14 @@ class LimitExceeded(ValueError):
 
     def __str__(self) -> str:
         return self.refusal.detail
+
+
+def past(rule: str, amount: Any, pointer: str | None = None, subject: str | None = None) -> Refusal:
+    """The refusal for crossing one of the options or settings that OPTIONS lists."""
+    option = OPTIONS[rule]
+    return Refusal.over(
+        amount, pointer, rule=rule, status=option.status, unit=option.unit, subject=subject
+    )
 
 
 def name_of(amount: float) -> str | None:

@@ -112,6 +112,26 @@ async def call(app, body=b"", *, request="POST /x", headers=(), leave=None, **sc
     return answer
 
 
+async def converse(app, messages, *, path="/x", query="", connect=False, **scope):
+    """A WebSocket client that sends ``messages`` and leaves. Returns what the server sent."""
+    inbox = [{"type": "websocket.connect"}] if connect else []
+    inbox += [
+        {"type": "websocket.receive", "text" if isinstance(m, str) else "bytes": m}
+        for m in messages
+    ]
+    sent = []
+
+    async def receive():
+        return inbox.pop(0) if inbox else {"type": "websocket.disconnect", "code": 1000}
+
+    async def send(message):
+        sent.append(message)
+
+    base = {"type": "websocket", "path": path, "query_string": query.encode(), "headers": []}
+    await app(base | scope, receive, send)
+    return sent
+
+
 def route(match="/x", limits=None, **options):
     return Policy([RoutePolicy(match, **options)], limits=limits)
 

@@ -9,11 +9,14 @@ import pytest
 
 import limits_middleware
 from limits_middleware import Rule
+from limits_middleware.scan.headers import declares_little
 from tests import samples
 from tests.harness import split, split_at_random
 from tests.twins import assert_twins_agree, plan_for
 
-compiled = pytest.importorskip("limits_middleware.scan._json_c", reason="not built: no C compiler")
+compiled = pytest.importorskip(
+    "limits_middleware.scan.json._json_c", reason="not built: no C compiler"
+)
 
 
 def test_the_engine_that_was_asked_for_is_the_one_that_loaded():
@@ -25,10 +28,10 @@ def test_the_engine_that_was_asked_for_is_the_one_that_loaded():
     [
         ("python", "", "python"),
         (" C ", "", "c"),
-        ("", "sys.modules['limits_middleware.scan._json_c'] = None", "python"),
+        ("", "sys.modules['limits_middleware.scan.json._json_c'] = None", "python"),
         (
             "c",
-            "sys.modules['limits_middleware.scan._json_c'] = None",
+            "sys.modules['limits_middleware.scan.json._json_c'] = None",
             "compiled scanner is missing",
         ),
         ("rust", "", "must be 'c' or 'python'"),
@@ -94,3 +97,15 @@ def test_the_compiled_scanner_checks_what_it_is_given():
     for tally, root in ((array("q", [0] * 8), 0), (array("q", [0] * 9), 1)):
         with pytest.raises(ValueError, match="out of range"):
             compiled.Scanner(program, tally, root)
+
+
+def test_twins_take_the_same_quick_look_at_headers():
+    rng, answers = random.Random(0), Counter()
+    names = [b"content-length", b"Content-Length", b"CONTENT-TYPE", b"content-encoding", b"host"]
+    values = [b"", b"9", b"10", b"11", b"0" * 30, b"9" * 18, b"-1", b" 1", b"a/b", b"a;", b"\xff"]
+    values += [b"a; Charset=UTF-8", b";charset=utf-8", b"a;b; charset=utf-8", b"a; charset=utf-7"]
+    for _ in range(3000):
+        pairs = [rng.choice([tuple, list])((rng.choice(names), rng.choice(values))) for _ in "ab"]
+        answers[answer := compiled.declares_little(pairs, 10)] += 1
+        assert answer == declares_little(pairs, 10), pairs
+    assert min(answers[True], answers[False]) > 100

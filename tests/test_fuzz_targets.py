@@ -5,7 +5,7 @@ import pytest
 from tests import samples
 from tests.fuzz import targets
 
-pytest.importorskip("limits_middleware.scan._json_c", reason="not built: no C compiler")
+pytest.importorskip("limits_middleware.scan.json._json_c", reason="not built: no C compiler")
 
 
 def test_the_fuzz_targets_hold_on_their_seeds_and_on_damaged_copies():

@@ -97,7 +97,7 @@ async def test_labels_and_the_log_stay_bounded_under_a_flood(caplog, monkeypatch
     assert decisions(registry) == {("*", "refused", "max_string_bytes"): 300}
     assert b"key" not in generate_latest(registry)
     assert len(caplog.records) == 50
-    monkeypatch.setattr("limits_middleware.asgi.observe.monotonic", lambda: 1e12)
+    monkeypatch.setattr("limits_middleware.observe.log.monotonic", lambda: 1e12)
     await call(app, b'["12"]')
     assert "after 250 that were not logged" in caplog.records[-1].getMessage()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+from contextlib import suppress
 
 import anyio
 import brotli
@@ -87,7 +88,13 @@ async def with_anyio(receive):
         return await receive()
 
 
-@pytest.mark.parametrize("briefly", [with_anyio])
+async def with_asyncio(receive):
+    """This cancels the task itself, which anyio's shields don't stop."""
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(receive(), 0.001)
+
+
+@pytest.mark.parametrize("briefly", [with_anyio, with_asyncio])
 @pytest.mark.parametrize("settings", [{"mode": "report"}, {"hold": False}])
 async def test_an_app_that_cancels_its_receive_loses_no_bytes(briefly, settings):
     async def impatient(scope, receive, send):
@@ -105,7 +112,7 @@ async def test_an_app_that_cancels_its_receive_loses_no_bytes(briefly, settings)
     assert spy.body == body
 
 
-@pytest.mark.parametrize("briefly", [with_anyio])
+@pytest.mark.parametrize("briefly", [with_anyio, with_asyncio])
 async def test_a_message_survives_a_receive_that_is_cancelled_while_it_waits(briefly):
     async def app(scope, receive, send):
         if scope["type"] == "http":

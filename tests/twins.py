@@ -3,8 +3,8 @@
 from functools import partial
 
 from limits_middleware import Policy, RoutePolicy
-from limits_middleware.scan import engine
-from limits_middleware.scan.events import CLOSE
+from limits_middleware.scan.json import engine
+from limits_middleware.scan.json.events import CLOSE
 
 ENGINES = {
     "python": engine.prepare_python,
@@ -14,12 +14,16 @@ ENGINES = {
 
 
 def plan_for(fields, **settings):
-    return Policy([RoutePolicy("/x", format="json", fields=fields, **settings)])._compiled[0].plan
+    return (
+        Policy([RoutePolicy("/x", format="json", fields=fields, **settings)])
+        .compiled.routes[0]
+        .plan
+    )
 
 
 def trace(new_scanner, plan, chunks):
     """Every event with its path, and the tally."""
-    tally = plan.table.new_tally()
+    tally = plan.json.new_tally()
     scanner, events = new_scanner(tally, plan.root), []
     for chunk in (*chunks, None):
         event = scanner.finish() if chunk is None else scanner.feed(chunk)
@@ -32,9 +36,15 @@ def trace(new_scanner, plan, chunks):
 
 
 def assert_twins_agree(plan, body, chunkings):
-    scanners = {name: prepare(plan.table) for name, prepare in ENGINES.items()}
+    scanners = {name: prepare(plan.json) for name, prepare in ENGINES.items()}
     expected = trace(scanners["python"], plan, [body])
     for name, new_scanner in scanners.items():
         for chunks in ([body], *chunkings):
             assert trace(new_scanner, plan, chunks) == expected, (name, chunks)
+    if plan.passes_whole is not None:
+        tally = plan.json.new_tally()
+        assert (plan.passes_whole(tally, plan.root, body), list(tally)) == (
+            not expected[0],
+            expected[1],
+        )
     return expected

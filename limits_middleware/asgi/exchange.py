@@ -1,82 +1,60 @@
-"""One HTTP request under inspection: what holding and streaming have in common."""
+"""What the two HTTP transports have in common: reading a body, and refusing it."""
 
-import anyio
 from starlette.types import Message, Receive, Scope, Send
 
-from limits_middleware.asgi.admission import Admission
-from limits_middleware.asgi.deadlines import Clock
-from limits_middleware.asgi.guard import Guard
+from limits_middleware.asgi.deadlines import Arrival, Clock, receive_within
+from limits_middleware.asgi.drain import Upload, drain, send_refusal
+from limits_middleware.asgi.gate import Ticket
 from limits_middleware.asgi.intake import Intake
-from limits_middleware.asgi.refuse import Upload, drain, send_refusal
-from limits_middleware.asgi.render import render
-from limits_middleware.asgi.rewrite import announcing
-from limits_middleware.policy.compiled import Route
+from limits_middleware.capacity.buffer import Buffer
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.inspector import Inspector
-from limits_middleware.scan.urlencoded import check_query
+from limits_middleware.scan.inspection import Inspection
 
 _UPLOAD_AFTER = {"idle_timeout": Upload.GIVEN_UP, "min_rate": Upload.TRICKLING}
 
 
 class Exchange:
+    """One HTTP request under inspection. ``body`` is where it is held, if it is."""
+
+    asked = ended = False
+
     def __init__(
-        self, guard: Guard, route: Route, scope: Scope, receive: Receive, send: Send
+        self, ticket: Ticket, scope: Scope, receive: Receive, send: Send, body: Buffer | None = None
     ) -> None:
-        self.guard, self.route, self.scope = guard, route, scope
-        self.receive, self.send = receive, send
-        self.findings = route.plan.new_findings()
-        self.headers = BodyHeaders.read(scope["headers"])
-        self.inspector = Inspector(route.plan, self.findings, self.headers)
-        self.intake = Intake(guard, self.inspector, keep=route.holds)
-        self.clock = Clock(route)
-        self.asked = self.ended = False
-        self.admission = scope["limits"] = Admission(guard, route)
-        self.admission._findings, self.admission._envelope = self.findings, self.inspector.envelope
-        self.query: bytes = scope.get("query_string", b"")
-        if route.has_query and self.query and self.inspector.refusal is None:
-            try:
-                self.query = check_query(route.plan, self.findings, self.query)
-            except LimitExceeded as error:
-                self.inspector.refuse(error.refusal)
+        self.ticket, self.scope, self.receive, self.send = ticket, scope, receive, send
+        self._headers, self._clock = BodyHeaders.read(scope["headers"]), Clock(ticket.route)
+        inspection = Inspection(ticket.route.plan, self._headers, scope.get("query_string", b""))
+        self.intake = Intake(inspection, ticket.open_lease(), body)
 
-    async def inspect(self, message: Message) -> None:
-        """Check the next ``http.request`` message."""
-        self.ended = not message.get("more_body")
-        if chunk := message.get("body"):
-            await self.intake.run(self.inspector.feed(bytes(chunk)))
-        if self.ended:
-            await self.intake.run(self.inspector.finish())
-
-    async def inspect_whole(self, message: Message) -> None:
-        """For the app's own ``receive()``, which it may cancel: the chunk must not be lost."""
-        with anyio.CancelScope(shield=True):
-            await self.inspect(message)
-
-    async def call_app(self, receive: Receive, send: Send, **changes: object) -> None:
-        if self.findings.clamped:
-            changes["query_string"] = self.query
-        scope = {**self.scope, **changes} if changes else self.scope
+    async def receive_in_time(self, arrival: Arrival | None = None) -> Message | None:
+        """The next message, unless it has arrived already. None means that it came too late."""
+        self.asked = True
         try:
-            await self.guard.app(scope, receive, announcing(send, self.findings))
-        finally:
-            if changes:  # outer layers look for what the app adds, such as its route
-                self.scope.update({key: scope[key] for key in scope.keys() - changes.keys()})
+            return self._clock.count(
+                *(arrival or await receive_within(self.receive, self._clock.seconds))
+            )
+        except LimitExceeded as error:
+            self.intake.fail(error.refusal)
+            return None
+
+    def feed(self, message: Message) -> None:
+        self.ended = not message.get("more_body")
+        self.intake.feed(message.get("body", b""), last=self.ended)
 
     async def refuse(self, refusal: Refusal) -> None:
+        """Send the refusal with which the ticket has been concluded."""
+        ticket, gate = self.ticket, self.ticket.gate
         await self.intake.close()
-        guard, envelope = self.guard, self.inspector.envelope
-        guard.observer.refused(self.route, refusal, self.scope, cause=self.intake.cause)
         upload = Upload.ENDED if self.ended else _UPLOAD_AFTER.get(refusal.rule, Upload.GOING)
-        if upload is Upload.GOING and envelope is not None:
+        if upload is Upload.GOING and ticket.verdict.caller is not None:
             # The id may come last, and MCP clients lose their connection on an early answer.
-            upload = await drain(guard, self.receive, self._look_for_id)
-        elif self.headers.expects_continue and not self.asked:
+            upload = await drain(gate, self.receive, self._look_for_id)
+            ticket.verdict = self.intake.verdict()
+        elif self._headers.expects_continue and not self.asked:
             upload = Upload.UNASKED
-        reply = render(refusal, self.route, envelope, guard.observer)
-        await send_refusal(guard, self.scope, self.receive, self.send, reply, upload)
+        await send_refusal(gate, self.scope, self.receive, self.send, ticket.reply(refusal), upload)
 
-    async def _look_for_id(self, chunk: bytes) -> int:
-        before = self.inspector.inflated
-        await self.intake.run(self.inspector.feed(bytes(chunk)))
-        return max(len(chunk), self.inspector.inflated - before)
+    async def _look_for_id(self, chunk: bytes) -> None:
+        self.intake.feed(chunk)
+        await self.intake.advance()

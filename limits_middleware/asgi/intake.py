@@ -1,64 +1,88 @@
-"""Carrying out an inspector's steps: keeping what passes, in turns with other requests."""
+"""Carrying out an inspection's steps: keeping what passes, in turns with other requests."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterator
 from time import perf_counter
 
-from limits_middleware.asgi.deadlines import Turns
-from limits_middleware.asgi.guard import Guard
-from limits_middleware.asgi.hold import HeldBody, SpoolFailed
-from limits_middleware.refusal import LimitExceeded
-from limits_middleware.scan.inspector import Inspector
-from limits_middleware.scan.plan import SetAside, Step
+import anyio.lowlevel
+
+from limits_middleware.capacity.buffer import Buffer
+from limits_middleware.capacity.lease import Lease
+from limits_middleware.refusal import LimitExceeded, Refusal
+from limits_middleware.scan.inspection import Inspection
+from limits_middleware.scan.steps import DISCARD, REPLAY, Forward, Park, Reserve, Step
+from limits_middleware.scan.verdict import Verdict
+
+_TURN_SECONDS = 0.002  # how long a scan may keep the event loop
 
 
 class Intake:
-    """Without ``keep``, it only inspects. Whatever goes wrong becomes the inspector's refusal."""
+    """Feed it, then ``advance``. What is forwarded goes into ``body``, if it is given one.
 
-    __slots__ = ("_aside", "_guard", "_keep", "_turns", "body", "cause", "inspector")
+    The work that is left is kept here and not on the stack. So an app may cancel the
+    ``receive()`` in which ``advance`` runs, and the next one goes on where it stopped.
+    """
 
-    def __init__(self, guard: Guard, inspector: Inspector, *, keep: bool) -> None:
-        self._guard, self.inspector, self._keep = guard, inspector, keep
-        self.body = HeldBody(guard)
-        self.cause = ""  # of a refusal that is the server's fault
-        self._aside: HeldBody | None = None
-        self._turns = Turns()
+    failure: Refusal | None = None
+    """Why the request can't go on, where the cause is not its content: time, or room."""
+    _unfinished: Step | None = None
+    _turn_ends = 0.0
 
-    async def run(self, steps: Iterable[Step]) -> None:
-        inspector, turns = self.inspector, self._turns
-        for step in steps:
-            if inspector.refusal is None:
-                try:
-                    if not isinstance(step, bytes):
-                        await self._park(step)
-                    elif step and self._keep:
-                        await self.body.add(step)
-                    if inspector.inflated and self._keep:
-                        await self.body.pin_decoder(inspector.decoder_memory)
-                except LimitExceeded as error:
-                    self.cause = error.cause if isinstance(error, SpoolFailed) else ""
-                    inspector.refuse(error.refusal)
-            elif inspector.inflated > self._guard.process.max_drain + inspector.max_body:
-                inspector.give_up()
-            if perf_counter() > turns.ends:
-                await turns.take_next()
+    def __init__(self, inspection: Inspection, lease: Lease, body: Buffer | None = None) -> None:
+        self.inspection, self._lease, self._body = inspection, lease, body
+        self._parked = Buffer(lease, lease.capacity.settings.spool_after)
+        self._work: deque[Iterator[Step]] = deque()
 
-    async def _park(self, step: Step) -> None:
-        if isinstance(step, SetAside):
-            if step.data:
-                self._aside = self._aside or HeldBody(self._guard, may_wait=self._keep)
-                await self._aside.add(step.data)
-        elif self._aside is not None and not isinstance(step, bytes):
-            aside, self._aside = self._aside, None
+    @property
+    def refusal(self) -> Refusal | None:
+        return self.failure or self.inspection.refusal
+
+    def verdict(self) -> Verdict:
+        verdict = self.inspection.verdict()
+        return verdict._replace(refusal=self.failure) if self.failure else verdict
+
+    def fail(self, refusal: Refusal) -> None:
+        if self.refusal is None:
+            self.failure = refusal
+            self.inspection.abandon()
+
+    def feed(self, chunk: bytes, *, last: bool = False) -> None:
+        if chunk:
+            self._work.append(self.inspection.feed(bytes(chunk)))
+        if last:
+            self._work.append(self.inspection.finish())
+
+    async def advance(self) -> None:
+        work, inspection = self._work, self.inspection
+        self._turn_ends = self._turn_ends or perf_counter() + _TURN_SECONDS
+        while work:
+            if (step := self._unfinished or next(work[0], None)) is None:
+                work.popleft()
+                continue
+            is_retry, self._unfinished = self._unfinished is step, step
             try:
-                self._guard.budget.let_go(aside)  # its bytes are about to be charged again
-                while step.feed is not None and aside.unread and self.inspector.refusal is None:
-                    await self.run(step.feed(await aside.read()))
-            finally:
-                await aside.close()
+                if self.failure is not None or inspection.refusal is not None:
+                    pass  # only the caller is being looked for, so nothing is kept
+                elif isinstance(step, (Forward, Park)):
+                    buffer = self._body if type(step) is Forward else self._parked
+                    if buffer is not None and step.data and (is_retry or not buffer.add(step.data)):
+                        await buffer.settle()
+                elif isinstance(step, Reserve):
+                    await self._lease.pin(step.size)
+                elif step is REPLAY:
+                    inspection.replay(await self._parked.read())
+                elif step is DISCARD:
+                    await self._parked.close()
+            except LimitExceeded as error:
+                self.fail(error.refusal)
+            self._unfinished = None
+            if perf_counter() > self._turn_ends:
+                await anyio.lowlevel.checkpoint()
+                self._turn_ends = perf_counter() + _TURN_SECONDS
 
     async def close(self) -> None:
         try:
-            await self.body.close()
+            if self._body is not None:
+                await self._body.close()
         finally:
-            if self._aside is not None:
-                await self._aside.close()
+            await self._parked.close()

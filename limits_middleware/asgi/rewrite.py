@@ -1,15 +1,14 @@
-"""Headers that say what was changed: to the app, and to the client."""
+"""Calling the app with a request that was changed, and telling it and the client of that."""
 
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from starlette.types import Message, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.scan.headers import CHARSET, RawHeaders
-from limits_middleware.scan.inspector import Inspector
-from limits_middleware.scan.plan import Findings
+from limits_middleware.scan.verdict import Verdict
 
-_MAX_NOTICE = 512
+_MAX_NOTICE, _ROOM_FOR_COUNT = 512, 24  # bytes
 _DESCRIBE_OLD_BODY = (
     *(b"content-length", b"transfer-encoding", b"content-encoding"),
     *(b"content-md5", b"digest", b"content-digest", b"repr-digest"),
@@ -17,12 +16,32 @@ _DESCRIBE_OLD_BODY = (
 _CARRY_HEADERS = ("http.response.start", "websocket.accept")
 
 
-def matching_headers(
-    headers: RawHeaders, inspector: Inspector, size: int
-) -> list[tuple[bytes, bytes]]:
+async def call_app(
+    app: ASGIApp,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    verdict: Verdict,
+    size: int | None = None,
+) -> None:
+    """``size`` is the body's, where it was rewritten."""
+    changes: dict[str, object] = {}
+    if verdict.query is not None:
+        changes["query_string"] = verdict.query
+    if size is not None:
+        changes["headers"] = _matching_headers(scope["headers"], verdict, size)
+    changed = {**scope, **changes} if changes else scope
+    try:
+        await app(changed, receive, _announcing(send, verdict))
+    finally:
+        if changes:  # outer layers look for what the app adds, such as its route
+            scope.update({key: changed[key] for key in changed.keys() - changes.keys()})
+
+
+def _matching_headers(headers: RawHeaders, verdict: Verdict, size: int) -> RawHeaders:
     """The request's headers, for a body that was rewritten and now has ``size`` bytes."""
     kept = [(name, value) for name, value in headers if name.lower() not in _DESCRIBE_OLD_BODY]
-    if inspector.transcoded:
+    if verdict.transcoded:
         kept = [
             (name, CHARSET.sub(rb"\1utf-8", value) if name.lower() == b"content-type" else value)
             for name, value in kept
@@ -30,15 +49,15 @@ def matching_headers(
     return [*kept, (b"content-length", b"%d" % size)]
 
 
-def announcing(send: Send, findings: Findings) -> Send:
+def _announcing(send: Send, verdict: Verdict) -> Send:
     """A ``send`` that tells the client of clamps and skipped lines."""
     notices = []
-    if findings.clamped:
-        clamps = (f"{quote(at, safe='/?~')}={to}" for at, to in findings.clamped.items())
-        notices.append((b"limits-clamped", _bounded(clamps, len(findings.clamped))))
-    if findings.skipped:
-        lines = (str(skipped.line) for skipped in findings.skipped)
-        notices.append((b"limits-skipped-lines", _bounded(lines, findings.skip_count)))
+    if verdict.clamped:
+        clamps = (f"{quote(at, safe='/?~')}={to}" for at, to in verdict.clamped.items())
+        notices.append((b"limits-clamped", _bounded(clamps, len(verdict.clamped))))
+    if verdict.skipped:
+        lines = (str(skipped.line) for skipped in verdict.skipped)
+        notices.append((b"limits-skipped-lines", _bounded(lines, verdict.skip_count)))
     if not notices:
         return send
 
@@ -54,7 +73,7 @@ def _bounded(items: Iterable[str], count: int) -> bytes:
     listed, size = [], 0
     for item in items:
         size += len(item) + 2
-        if size > _MAX_NOTICE - 24:
+        if size > _MAX_NOTICE - _ROOM_FOR_COUNT:
             break
         listed.append(item)
     if count > len(listed):

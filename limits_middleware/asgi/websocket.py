@@ -1,141 +1,141 @@
-"""WebSockets: each message is checked like a body before the app sees it."""
+"""The WebSocket transport: the handshake has the query, and each message is like a body."""
 
 from contextlib import suppress
-from time import perf_counter
 
-import anyio
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.asgi.admission import Admission
-from limits_middleware.asgi.deadlines import Turns
-from limits_middleware.asgi.guard import Guard, busy
-from limits_middleware.asgi.render import close_frame, compact, render, rpc_response
-from limits_middleware.asgi.rewrite import announcing
-from limits_middleware.policy.compiled import Route
-from limits_middleware.refusal import LimitExceeded, Refusal
+from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.intake import Intake
+from limits_middleware.asgi.rewrite import call_app
+from limits_middleware.capacity.buffer import Buffer
+from limits_middleware.dialects.dialect import close_frame
+from limits_middleware.refusal import Refusal
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.scan.glance import NO_BODY, glance
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.urlencoded import check_query
+from limits_middleware.scan.inspection import Inspection
 
 
 class _Closed(OSError):
     """What ASGI says that send() raises on a closed connection."""
 
 
-class Conversation:
-    def __init__(
-        self, guard: Guard, route: Route, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        self._guard, self._route, self._scope = guard, route, scope
+async def converse(
+    app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
+) -> None:
+    plan, socket = ticket.route.plan, _Socket(ticket, scope, receive, send)
+    if plan.query is not None:
+        ticket.conclude(
+            Inspection(plan, BodyHeaders(), scope.get("query_string", b"")).verdict(), scope
+        )
+    try:
+        with suppress(_Closed):
+            if not ticket.route.enforced:
+                await app(scope, socket.receive, send)
+            elif ticket.verdict.refusal is not None:
+                await socket.deny(ticket.verdict.refusal)
+            else:
+                await call_app(app, scope, socket.receive, socket.send, ticket.verdict)
+    finally:
+        if socket.pending is not None:
+            await socket.pending.intake.close()
+
+
+class _Incoming:
+    """A message on its way to the app. If ``admit`` is cancelled, it can be called again.
+
+    While it waits it is kept as UTF-8, like any body: as text it could take four times that.
+    """
+
+    def __init__(self, ticket: Ticket, message: Message, data: bytes) -> None:
+        self._ticket, self._key = ticket, "bytes" if message.get("text") is None else "text"
+        lease, enforced = ticket.open_lease(), ticket.route.enforced
+        self._message = {**message, self._key: None} if enforced else message
+        self._body, self._read = Buffer(lease, spool_after=UNLIMITED), bytearray()
+        inspection = Inspection(ticket.route.plan, BodyHeaders(len(data)))
+        self.intake = Intake(inspection, lease, self._body if enforced else None)
+        self.intake.feed(data, last=True)
+        self._concluded = False
+
+    async def admit(self, scope: Scope) -> Message | Refusal:
+        ticket = self._ticket
+        await self.intake.advance()
+        if not ticket.route.enforced:
+            await self.intake.close()
+            ticket.conclude(self.intake.inspection.verdict(), scope)
+            return self._message
+        if not self._concluded:
+            verdict = self.intake.verdict()
+            if verdict.refusal is not None or not ticket.admit_now(verdict):
+                await ticket.admit(verdict, scope)
+            self._concluded = True
+        while self._body.unread and ticket.verdict.refusal is None:
+            self._read += await self._body.read()
+        await self.intake.close()
+        content = (
+            self._read.decode("utf-8", "surrogatepass")
+            if self._key == "text"
+            else bytes(self._read)
+        )
+        return ticket.verdict.refusal or {**self._message, self._key: content}
+
+
+class _Socket:
+    pending: _Incoming | None = None  # it outlasts a cancelled receive()
+    _disconnect: Message | None = None  # once we have closed the connection
+
+    def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+        self._ticket, self._scope = ticket, scope
         self._server_receive, self._server_send = receive, send
-        self._enforced = route.settings.mode == "enforce"
-        self._admission = scope["limits"] = Admission(guard, route)
-        self._pending: Message | None = None  # survives a cancelled receive()
-        self._disconnect: Message | None = None  # once we have closed the connection
 
-    async def run(self) -> None:
-        scope, plan, send = self._scope, self._route.plan, self._send
-        findings = self._admission._findings = plan.new_findings()
-        try:
-            query = check_query(plan, findings, scope.get("query_string", b""))
-        except LimitExceeded as error:
-            self._observe(error.refusal)
-            if self._enforced:
-                await self._deny(error.refusal)
-                return
-        if findings.clamped and self._enforced:
-            scope, send = {**scope, "query_string": query}, announcing(send, findings)  # type: ignore[assignment]
-        try:
-            with suppress(_Closed):
-                await self._guard.app(scope, self._receive, send)
-        finally:
-            self._admission.release()
-
-    async def _send(self, message: Message) -> None:
+    async def send(self, message: Message) -> None:
         if self._disconnect is None:
             await self._server_send(message)
         elif message["type"] != "websocket.close":
             raise _Closed
 
-    async def _receive(self) -> Message:
-        self._admission.release()
+    async def receive(self) -> Message:
         while self._disconnect is None:
-            message = self._pending = self._pending or await self._server_receive()
-            admitted = (
-                await self._admit(message) if message["type"] == "websocket.receive" else message
-            )
-            self._pending = None
-            if admitted is not None:
-                return admitted
+            if self.pending is None:
+                self._ticket.open_lease().release()  # the app is done with the last message
+                message = await self._server_receive()
+                if message["type"] != "websocket.receive":
+                    return message
+                text, ticket = message.get("text"), self._ticket
+                data = (
+                    message.get("bytes") if text is None else text.encode("utf-8", "surrogatepass")
+                )
+                verdict = glance(ticket.route.plan, data) if data else NO_BODY
+                if verdict is not None and ticket.route.enforced and ticket.admit_now(verdict):
+                    return message
+                self.pending = _Incoming(ticket, message, data or b"")
+                del message, text, data
+            outcome = await self.pending.admit(self._scope)
+            self.pending = None
+            if not isinstance(outcome, Refusal):
+                return outcome
+            await self._refuse(outcome)
         return self._disconnect
 
-    async def _admit(self, message: Message) -> Message | None:
-        text, plan, admission = message.get("text"), self._route.plan, self._admission
-        data = (
-            bytes(message.get("bytes") or b"")
-            if text is None
-            else text.encode("utf-8", "surrogatepass")
-        )
-        findings = plan.new_findings()
-        inspector = Inspector(plan, findings, BodyHeaders(len(data)))
-        pieces, turns = [], Turns()
-        for piece in inspect_all(inspector, [data]):
-            pieces.append(piece)
-            if perf_counter() > turns.ends:
-                await turns.take_next()
-        if inspector.refusal is None and self._enforced and not await self._charge(inspector.cost):
-            inspector.refuse(busy("budget", self._guard.process.budget))
-        admission.cost, admission.would_refuse = inspector.cost, None
-        admission._findings, admission._envelope = findings, inspector.envelope
-        if inspector.refusal is not None:
-            self._observe(inspector.refusal)
-            if not self._enforced:
-                return message
-            await self._refuse(inspector.refusal, inspector)
-            return None
-        self._guard.observer.admitted(self._route, findings)
-        if not (findings.changed and self._enforced):
-            return message
-        if text is None:
-            return {**message, "bytes": b"".join(pieces)}
-        return {**message, "text": b"".join(pieces).decode("utf-8", "surrogatepass")}
-
-    async def _charge(self, cost: int) -> bool:
-        budget, charges = self._guard.budget, self._admission._charges
-        if not cost or budget.try_take(cost):
-            charges.append(cost)
-            return True
-        with anyio.move_on_after(self._guard.process.max_wait):
-            await budget.take(cost)
-            charges.append(cost)
-        return bool(charges)
-
-    def _observe(self, refusal: Refusal) -> None:
-        if not self._enforced:
-            self._admission.would_refuse = refusal
-        self._guard.observer.refused(self._route, refusal, self._scope, enforced=self._enforced)
-
-    async def _refuse(self, refusal: Refusal, inspector: Inspector) -> None:
-        if inspector.envelope is not None:
-            reply = {
-                "type": "websocket.send",
-                "text": compact(rpc_response(refusal, inspector.envelope)),
-            }
-        else:
-            code, reason = close_frame(refusal)
-            reply = {"type": "websocket.close", "code": code, "reason": reason}  # type: ignore[dict-item]
-            self._disconnect = {**reply, "type": "websocket.disconnect"}
-        with suppress(OSError):
-            await self._server_send(reply)
-
-    async def _deny(self, refusal: Refusal) -> None:
+    async def deny(self, refusal: Refusal) -> None:
         """Refuse the handshake: with an HTTP answer, where the server can send one."""
         await self._server_receive()
-        send, reply = self._server_send, render(refusal)
-        if "websocket.http.response" in (self._scope.get("extensions") or {}):
-            start = {"status": reply.status, "headers": reply.headers}
-            await send({"type": "websocket.http.response.start", **start})
-            await send({"type": "websocket.http.response.body", "body": reply.body})
-        else:
-            code, reason = close_frame(refusal)
-            await send({"type": "websocket.close", "code": code, "reason": reason})
+        if "websocket.http.response" not in (self._scope.get("extensions") or {}):
+            return await self._close(refusal)
+        status, headers, body = self._ticket.reply(refusal)
+        await self.send(
+            {"type": "websocket.http.response.start", "status": status, "headers": headers}
+        )
+        await self.send({"type": "websocket.http.response.body", "body": body})
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        with suppress(OSError):
+            if (text := self._ticket.message(refusal)) is None:
+                await self._close(refusal)
+            else:
+                await self.send({"type": "websocket.send", "text": text})
+
+    async def _close(self, refusal: Refusal) -> None:
+        code, reason = close_frame(refusal)
+        self._disconnect = {"type": "websocket.disconnect", "code": code, "reason": reason}
+        await self._server_send({**self._disconnect, "type": "websocket.close"})

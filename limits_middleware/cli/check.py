@@ -12,16 +12,14 @@ from limits_middleware.cli.common import OK, REFUSED, UsageError, print_json, pr
 from limits_middleware.policy.check import find_route
 from limits_middleware.policy.compiled import DEFAULT_ROUTE
 from limits_middleware.policy.policy import Policy
-from limits_middleware.refusal import LimitExceeded, name_of
+from limits_middleware.refusal import name_of
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.plan import STEP
-from limits_middleware.scan.urlencoded import check_query
+from limits_middleware.scan.inspection import Inspection, inspect_whole
+from limits_middleware.scan.steps import STEP_BYTES
 
 
 def run(options: Namespace) -> int:
-    route, query = find_route(Policy.from_toml(options.policy)._router, options.request)
-    findings = route.plan.new_findings()
+    route, query = find_route(Policy.from_toml(options.policy).compiled.router, options.request)
     try:
         with (
             nullcontext(sys.stdin.buffer)
@@ -29,24 +27,21 @@ def run(options: Namespace) -> int:
             else open(options.file or os.devnull, "rb") as file
         ):
             length = (b"content-length", b"%d" % os.fstat(file.fileno()).st_size)
-            inspector = Inspector(route.plan, findings, BodyHeaders.read([*options.header, length]))
-            try:
-                check_query(route.plan, findings, query)
-            except LimitExceeded as error:
-                inspector.refuse(error.refusal)
-            deque(inspect_all(inspector, iter(partial(file.read, STEP), b"")), maxlen=0)
+            inspection = Inspection(route.plan, BodyHeaders.read([*options.header, length]), query)
+            deque(inspect_whole(inspection, iter(partial(file.read, STEP_BYTES), b"")), maxlen=0)
     except OSError as error:
         raise UsageError(f"can't read {options.file}: {error.strerror}.") from None
-    refusal = inspector.refusal
+    verdict = inspection.verdict()
+    refusal = verdict.refusal
     report = {
         "route": route.name,
         "format": route.settings.format,
         "mode": route.settings.mode,
         "verdict": "refused" if refusal else "admitted",
         "refusal": refusal.to_problem() if refusal else None,
-        "cost": None if refusal else inspector.cost,
-        "clamped": findings.clamped,
-        "skipped_lines": [skipped.line for skipped in findings.skipped],
+        "cost": None if refusal else verdict.cost,
+        "clamped": dict(verdict.clamped),
+        "skipped_lines": [skipped.line for skipped in verdict.skipped],
         "usage": [
             {
                 "path": cap.where or None,
@@ -55,7 +50,7 @@ def run(options: Namespace) -> int:
                 "used": used,
                 "max": cap.amount,
             }
-            for cap, used in findings.usage(route.plan)
+            for cap, used in verdict.usage(route.settings.max_body)
         ],
     }
     (print_json if options.json else _print)(report)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from limits_middleware.cli.common import OK, UsageError, load_app
 from limits_middleware.limits import Limit
-from limits_middleware.policy import derive
 from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.schemas import derive
 from limits_middleware.rules.rule import options_of
 
 

@@ -22,7 +22,7 @@ def run(options: Namespace) -> int:
     logging.basicConfig(format="%(levelname)s:  %(message)s")
     config = uvicorn.Config(LimitsMiddleware(app, policy), options.host, options.port)
     # uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours.
-    *routes, default = policy._compiled
+    routes, default = policy.compiled.routes, policy.compiled.default
     sockets = [route for route in routes if Match.parse(route.name).takes("WS")]
     largest = max(route.settings.max_body for route in (*sockets, default))
     if largest < UNLIMITED:

@@ -2,20 +2,20 @@
 
 import json
 import logging
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote, urlencode
 
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.matching import Router
-from limits_middleware.refusal import LimitExceeded
+from limits_middleware.refusal import LimitExceeded, past
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.rules.table import Cap
-from limits_middleware.scan.document import Document
+from limits_middleware.scan.formats import formats_for
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.inspector import Inspector, inspect_all
+from limits_middleware.scan.inspection import Inspection, inspect_whole
 from limits_middleware.scan.problems import malformed
-from limits_middleware.scan.urlencoded import check_query
 
+Headers: TypeAlias = Mapping[str, str] | Iterable[tuple[str | bytes, str | bytes]]
 T = TypeVar("T")
 
 logger = logging.getLogger("limits_middleware")
@@ -31,57 +31,54 @@ def find_route(router: Router[Route], request: str) -> tuple[Route, bytes]:
 
 
 def check(
-    router: Router[Route], request: str, data: T, tool: str | None, rpc_method: str | None
+    route: Route, query: bytes, data: T, headers: Headers, tool: str | None, rpc_method: str | None
 ) -> T:
-    route, query = find_route(router, request)
-    format = route.settings.format
-    if (tool is not None and format != "mcp") or (rpc_method is not None and format != "jsonrpc"):
-        wanted = (
-            "tool= needs format 'mcp'" if tool is not None else "rpc_method= needs format 'jsonrpc'"
-        )
-        raise PolicyError(f"{wanted}, but {request!r} matches a route with format {format!r}.")
+    for keyword, group, name in (("tool", "tools", tool), ("rpc_method", "methods", rpc_method)):
+        if name is not None and route.plan.format.rule_group != group:
+            wanted = f"{keyword}= needs format {formats_for(group)[0]!r}"
+            raise PolicyError(f"{wanted}, but route {route.name!r} has {route.settings.format!r}.")
     try:
-        checked = _check(route, query, data, rpc_method if tool is None else tool)
+        checked = _check(route, query, data, headers, rpc_method if tool is None else tool)
     except LimitExceeded as error:
-        if route.settings.mode == "enforce":
+        if route.enforced:
             raise
         logger.warning("would refuse %s: %s", route.name, json.dumps(error.refusal.detail))
         return data
-    return cast(T, checked) if route.settings.mode == "enforce" else data
+    return cast(T, checked) if route.enforced else data
 
 
-def _check(route: Route, query: bytes, data: object, call: str | None) -> object:
-    plan = route.plan
-    findings = plan.new_findings()
-    check_query(plan, findings, query)
+def _check(route: Route, query: bytes, data: object, headers: Headers, call: str | None) -> object:
     as_bytes = isinstance(data, bytes | bytearray | memoryview)
     body = bytes(cast(bytes, data)) if as_bytes else _serialise(route, data)
-    arguments = None
-    if call is not None:
-        arguments = Document(plan, findings, plan.table.roots.get(call, plan.root))
-    inspector = Inspector(plan, findings, BodyHeaders(len(body)), arguments)
-    pieces = list(inspect_all(inspector, [body]))
-    if inspector.refusal is not None:
-        raise LimitExceeded(inspector.refusal)
-    if not findings.changed:
+    pairs = headers.items() if isinstance(headers, Mapping) else headers
+    described = BodyHeaders.read((_encoded(name), _encoded(value)) for name, value in pairs)
+    inspection = Inspection(route.plan, described._replace(length=len(body)), query, call)
+    pieces, verdict = list(inspect_whole(inspection, [body])), inspection.verdict()
+    if verdict.refusal is not None:
+        raise LimitExceeded(verdict.refusal)
+    if not verdict.rewritten:
         return data
     if as_bytes:
         return b"".join(pieces)
-    if findings.skipped:  # a single record can't be left out
-        raise LimitExceeded(Cap("max_line", plan.settings.max_line).refusal(None, "The record"))
+    if verdict.skipped:  # a single record can't be left out
+        raise LimitExceeded(past("max_line", route.settings.max_line, subject="The record"))
     return json.loads(b"".join(pieces))
+
+
+def _encoded(text: str | bytes) -> bytes:
+    return text.encode("latin-1", "replace") if isinstance(text, str) else text
 
 
 def _serialise(route: Route, value: Any) -> bytes:
     try:
-        if route.settings.format == "form":
+        if route.plan.format.flat:
             return urlencode(value, doseq=True).encode()
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     except RecursionError:
-        raise LimitExceeded(Cap("max_depth", route.settings.max_depth).refusal("")) from None
+        raise LimitExceeded(past("max_depth", route.settings.max_depth, "")) from None
     except (TypeError, ValueError) as error:
         if "integer string conversion" in str(error):
-            cap = Cap("max_number_chars", route.settings.max_number_chars)
-            raise LimitExceeded(cap.refusal(None, "A number")) from None
+            most = route.settings.max_number_chars
+            raise LimitExceeded(past("max_number_chars", most, subject="A number")) from None
         raise malformed(f"The value can't be serialised: {error}.") from None
     return text.encode("utf-8", "surrogatepass")

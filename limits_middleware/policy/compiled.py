@@ -4,34 +4,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from limits_middleware.dialects import DIALECTS
+from limits_middleware.dialects.dialect import Dialect
+from limits_middleware.policy.matching import Router
 from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.settings import resolve_settings
 from limits_middleware.refusal import format_amount
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError, at
 from limits_middleware.rules.names import LimitTable
-from limits_middleware.rules.paths import parse_name, parse_path
-from limits_middleware.rules.rule import CLAMPS, BoundRule, bind
-from limits_middleware.rules.settings import (
-    ROUTE_KEYS,
-    RPC_FORMATS,
-    Format,
+from limits_middleware.rules.options import (
+    CLAMPS,
+    OPTIONS,
+    ROUTE_SETTINGS,
+    ProcessSettings,
     RouteSettings,
-    resolve_settings,
 )
+from limits_middleware.rules.paths import parse_name, parse_path
+from limits_middleware.rules.rule import BoundRule, bind
 from limits_middleware.rules.table import Table
+from limits_middleware.scan.formats import FORMATS, formats_for
 from limits_middleware.scan.plan import Plan
 
 DEFAULT_ROUTE = "*"
 """The name of the route for requests that match no other."""
 
-# The formats that can apply each group of rules. The first is the one that it implies.
-_FORMATS_OF: dict[str, tuple[Format, ...]] = {
-    "fields": ("json", "jsonl", "form"),
-    "tools": ("mcp",),
-    "methods": ("jsonrpc",),
-}
-_LINE_SETTINGS = ("max_line", "max_lines", "oversized_lines")
-_JSON_ONLY = ("max_json_bytes", "max_items")
 _BYTE_CAPS = ("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes")
 
 
@@ -40,24 +37,34 @@ class Route:
     name: str
     plan: Plan
     settings: RouteSettings
+    dialect: Dialect
     rules: Mapping[str, tuple[BoundRule, ...]]  # by "fields", "query", "tools.NAME", "methods.NAME"
     own: Mapping[str, Any]  # the settings that it gave itself
-    has_query: bool
+    enforced: bool  # it is not a dry run
     holds: bool  # the app is called only once the whole body has passed
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
 
 
+@dataclass(frozen=True, slots=True)
+class CompiledPolicy:
+    routes: tuple[Route, ...]
+    default: Route
+    router: Router[Route]
+    process: ProcessSettings
+    limits: LimitTable
+
+
 def compile_route(
-    given: RoutePolicy | None, inherited: Mapping[str, Any], names: LimitTable
+    given: RoutePolicy | None, inherited: Mapping[str, Any], names: LimitTable, max_drain: int
 ) -> Route:
     own = given.settings if given else {}
-    settings = RouteSettings(**resolve_settings(ROUTE_KEYS, {**inherited, **own}, names))
+    settings = RouteSettings(**resolve_settings(ROUTE_SETTINGS, {**inherited, **own}, names))
     rules: dict[str, tuple[BoundRule, ...]] = {}
     if given is not None:
         settings = _with_format(given, settings)
         with at("fields"):
-            reader = parse_name if settings.format == "form" else parse_path
+            reader = parse_name if FORMATS[settings.format].flat else parse_path
             rules["fields"] = bind(given.fields, reader, names)
         with at("query"):
             rules["query"] = bind(given.query, parse_name, names)
@@ -65,52 +72,52 @@ def compile_route(
             for name, of_name in getattr(given, group).items():
                 with at(f"{group}.{name}"):
                     rules[f"{group}.{name}"] = bind(of_name, parse_path, names)
-    if given is not None and settings.format in RPC_FORMATS and "errors" not in own:
+    format = FORMATS[settings.format]
+    if given is not None and format.is_rpc and "errors" not in own:
         settings = replace(settings, errors=None)  # an RPC client can't read the policy's default
     _check_usable(settings, rules)
+    grace, errors = names.MIN_RATE_GRACE, settings.errors
     return Route(
         name=given.match if given else DEFAULT_ROUTE,
-        plan=_plan(settings, rules, names),
+        plan=_plan(settings, rules, max_drain),
         settings=settings,
+        dialect=DIALECTS["problem" if callable(errors) else errors or format.dialect],
         rules=rules,
         own=own,
-        has_query=bool(rules.get("query")),
+        enforced=settings.mode == "enforce",
         holds=settings.hold and settings.mode == "enforce",
-        grace=names.MIN_RATE_GRACE,
-        first_wait=float(
-            min(settings.idle_timeout, names.MIN_RATE_GRACE if settings.min_rate else UNLIMITED)
-        ),
+        grace=grace,
+        first_wait=float(min(settings.idle_timeout, grace if settings.min_rate else UNLIMITED)),
     )
 
 
 def _with_format(given: RoutePolicy, settings: RouteSettings) -> RouteSettings:
     named = "format" in given.settings
-    for group, formats in _FORMATS_OF.items():
-        if not getattr(given, group):
-            continue
-        if settings.format not in formats:
+    for group in ("fields", "tools", "methods"):
+        if getattr(given, group) and FORMATS[settings.format].rule_group != group:
             if named:
-                use = " or ".join(map(repr, formats))
+                use = " or ".join(map(repr, formats_for(group)))
                 raise PolicyError(f"format {settings.format!r} can't apply {group}. Use {use}.")
-            settings = replace(settings, format=formats[0])
-        named = True
-    for key in _LINE_SETTINGS:
-        if key in given.settings and settings.format != "jsonl":
+            settings = replace(settings, format=formats_for(group)[0])
+        named = named or bool(getattr(given, group))
+    for key in given.settings:
+        if OPTIONS[key].family == "lines" and "lines" not in FORMATS[settings.format].families:
             raise PolicyError(f"{key} applies to JSON Lines. Add format = 'jsonl'.")
     return settings
 
 
 def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, ...]]) -> None:
-    if not settings.hold and settings.format == "jsonl" and settings.oversized_lines == "skip":
+    format = FORMATS[settings.format]
+    if not settings.hold and "lines" in format.families and settings.oversized_lines == "skip":
         raise PolicyError("oversized_lines = 'skip' rewrites the body, so it needs hold = true.")
-    if not settings.hold and settings.format in RPC_FORMATS:
+    if not settings.hold and format.is_rpc:
         raise PolicyError(f"format {settings.format!r} needs hold = true, to find a call's name.")
     for group, bound in rules.items():
-        in_form = group == "fields" and settings.format == "form"
+        in_form = group == "fields" and format.flat
         for rule in bound:
             for option in rule.options:
                 with at(f"{group}: {rule.text!r}"):
-                    if (in_form or group == "query") and option in _JSON_ONLY:
+                    if (in_form or group == "query") and OPTIONS[option].family == "json":
                         raise PolicyError(f"{option} applies to JSON. Use max_bytes or max_count.")
                     if option in CLAMPS and in_form:
                         raise PolicyError(f"{option} can't be applied to a form.")
@@ -119,18 +126,18 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
 
 
 def _plan(
-    settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, ...]], names: LimitTable
+    settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, ...]], max_drain: int
 ) -> Plan:
-    table, form, query = Table(settings), Table(replace(settings, format="form")), Table()
-    mcp = settings.format == "mcp"
+    format = FORMATS[settings.format]
+    json, form, query = Table(settings), Table(settings, "max_part_bytes"), Table()
     query.add_rules(None, rules.get("query", ()))
-    (form if settings.format == "form" else table).add_rules(
-        None, rules.get("fields", ()), json_in_strings=mcp
+    (form if format.flat else json).add_rules(
+        None, rules.get("fields", ()), json_in_strings=format.json_in_strings
     )
     for group, bound in rules.items():
         if name := group.partition(".")[2]:
-            table.add_rules(name, bound, json_in_strings=mcp)
-    return Plan(settings, table, form, query, names.MAX_PART_HEADER_BYTES)
+            json.add_rules(name, bound, json_in_strings=format.json_in_strings)
+    return Plan(settings, format, json, form, query if rules.get("query") else None, max_drain)
 
 
 def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.paths import Path, parse_name, parse_path
 from limits_middleware.rules.rule import Rule, options_of
+from limits_middleware.scan.formats import FORMATS
 
 
 def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> list[RoutePolicy]:
@@ -16,32 +17,33 @@ def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> l
     """
     below, merged = [(Match.parse(route.match), route) for route in under], []
     for top in over:
-        match, rest_is_its_own = Match.parse(top.match), True
+        match = Match.parse(top.match)
         for other, route in below.copy():
             if match.covers(other):
                 below.remove((other, route))
             if other.covers(match):
                 merged.append(_lay(top, route, top.match))
-                rest_is_its_own = False
                 break
             if overlap := route.match if match.covers(other) else match.overlap(other):
                 merged.append(_lay(top, route, overlap))
-        merged += [top] * rest_is_its_own
+        else:
+            merged.append(top)
     return merged + [route for _, route in below]
 
 
 def _lay(top: RoutePolicy, base: RoutePolicy, match: str) -> RoutePolicy:
     settings = {**base.settings, **top.settings}
-    lower, upper = _family(base), _family(top)
-    if lower == "form" and top.fields and "format" not in top.settings:
-        upper = "form"  # its fields are names, like those beneath
+    lower, upper = _reading(base), _reading(top)
+    flat = lower is not None and lower[1]
+    if flat and top.fields and "format" not in top.settings:
+        upper = lower  # its fields are names, like those beneath
     if upper and lower and upper != lower:  # rules for one format say nothing about another
         base = RoutePolicy(match, query=base.query)
         if "format" not in top.settings:
             settings.pop("format", None)
     return RoutePolicy(
         match,
-        fields=_rules(top.fields, base.fields, parse_name if lower == "form" else parse_path),
+        fields=_rules(top.fields, base.fields, parse_name if flat else parse_path),
         query=_rules(top.query, base.query, parse_name),
         tools=_by_name(top.tools, base.tools),
         methods=_by_name(top.methods, base.methods),
@@ -49,11 +51,11 @@ def _lay(top: RoutePolicy, base: RoutePolicy, match: str) -> RoutePolicy:
     )
 
 
-def _family(route: RoutePolicy) -> str | None:
-    groups = {"mcp": route.tools, "jsonrpc": route.methods, "json": route.fields}
-    implied = next((format for format, rules in groups.items() if rules), None)
-    named: str | None = route.settings.get("format", implied)
-    return "json" if named == "jsonl" else named  # they read `fields` alike
+def _reading(route: RoutePolicy) -> tuple[str | None, bool] | None:
+    """The group of rules that a route applies, and whether it is flat, if the route says."""
+    if format := FORMATS.get(route.settings.get("format", "")):
+        return format.rule_group, format.flat
+    return next(((g, False) for g in ("tools", "methods", "fields") if getattr(route, g)), None)
 
 
 def _by_name(

@@ -5,29 +5,28 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from types import EllipsisType, MappingProxyType
-from typing import Any, Never, Self, TypeVar
+from types import MappingProxyType
+from typing import Any, Self, TypeVar, Unpack
 
-from limits_middleware import limits as default_table
 from limits_middleware.limits import Limit
-from limits_middleware.policy import check, derive, inventory, merge, toml
-from limits_middleware.policy.compiled import Route, compile_route, unreachable_caps
+from limits_middleware.policy import check, inventory, merge, toml
+from limits_middleware.policy.compiled import CompiledPolicy, compile_route, unreachable_caps
 from limits_middleware.policy.matching import Match, Router
-from limits_middleware.policy.route import CapSetting, Duration, RoutePolicy, given_settings
+from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.schemas import derive
+from limits_middleware.policy.settings import checked_settings, resolve_settings
 from limits_middleware.rules.amounts import Amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
-from limits_middleware.rules.names import LimitTable
-from limits_middleware.rules.rule import options_of
-from limits_middleware.rules.settings import (
-    PROCESS_KEYS,
-    ROUTE_KEYS,
-    Errors,
-    Format,
-    Mode,
-    OversizedLines,
+from limits_middleware.rules.memory import worker_count
+from limits_middleware.rules.names import TABLE, LimitTable
+from limits_middleware.rules.options import (
+    OPTIONS,
+    PROCESS_SETTINGS,
+    SETTINGS,
+    PolicyArguments,
     ProcessSettings,
-    resolve_settings,
 )
+from limits_middleware.rules.rule import options_of
 
 T = TypeVar("T")
 
@@ -44,74 +43,42 @@ class Policy:
     settings: Mapping[str, Any]
     limits: LimitTable = field(repr=False)
     """The constant table as this policy resolved it: what a service should read."""
-    _explicit: Mapping[str, Amount] = field(repr=False)
-    _process: ProcessSettings = field(repr=False)
-    _compiled: tuple[Route, ...] = field(repr=False)  # the default route is last
-    _router: Router[Route] = field(repr=False)
+    given_limits: Mapping[str, Amount] = field(repr=False)
+    compiled: CompiledPolicy = field(repr=False)
+    """What requests run against. This and ``given_limits`` are for the library's own use."""
 
     def __init__(
         self,
         routes: Iterable[RoutePolicy] = (),
         *,
         limits: Mapping[str, Amount] | None = None,
-        format: Format | EllipsisType = ...,
-        errors: Errors | EllipsisType = ...,
-        mode: Mode | EllipsisType = ...,
-        hold: bool | EllipsisType = ...,
-        max_body: CapSetting = ...,
-        max_depth: CapSetting = ...,
-        max_values: CapSetting = ...,
-        max_number_chars: CapSetting = ...,
-        max_key_bytes: CapSetting = ...,
-        max_string_bytes: CapSetting = ...,
-        max_container_items: CapSetting = ...,
-        max_line: CapSetting = ...,
-        max_lines: CapSetting = ...,
-        oversized_lines: OversizedLines | EllipsisType = ...,
-        max_parts: CapSetting = ...,
-        max_part_bytes: CapSetting = ...,
-        idle_timeout: Duration = ...,
-        min_rate: CapSetting = ...,
-        cost_factor: float | EllipsisType = ...,
-        budget: CapSetting = ...,
-        max_wait: Duration = ...,
-        spool_after: CapSetting = ...,
-        max_spool: CapSetting = ...,
-        spool_dir: str | os.PathLike[str] | EllipsisType | None = ...,
-        max_drain: CapSetting = ...,
-        **mistyped: Never,
+        **given: Unpack[PolicyArguments],
     ) -> None:
-        arguments = dict(locals())
-        if mistyped:
-            raise unknown(
-                "setting", next(iter(mistyped)), (*ROUTE_KEYS, *PROCESS_KEYS, "routes", "limits")
-            )
-        settings = given_settings(arguments, ROUTE_KEYS + PROCESS_KEYS)
-        given = tuple(routes) if isinstance(routes, Iterable) else (None,)
-        if not all(isinstance(route, RoutePolicy) for route in given):
+        for key in given.keys() - SETTINGS.keys():
+            raise unknown("setting", key, (*SETTINGS, "routes", "limits"))
+        settings = checked_settings(given)
+        own_routes: tuple[Any, ...] = tuple(routes) if isinstance(routes, Iterable) else (None,)
+        if not all(isinstance(route, RoutePolicy) for route in own_routes):
             raise PolicyError("routes: expected a list of RoutePolicy.")
-        own_routes = tuple(route for route in given if route is not None)
         if not isinstance(limits, Mapping | None):
             raise PolicyError(f"limits: expected a table of amounts by name, not {limits!r}.")
         explicit = MappingProxyType(dict(limits or {}))
-        amounts = [*_amounts(own_routes, settings)]
-        _check_names(explicit, [*amounts, *explicit.values()])
-        names = LimitTable(explicit, [amount for amount in amounts if isinstance(amount, Limit)])
-        default = compile_route(None, settings, names)
-        compiled = []
+        uses = [(value, OPTIONS[key].unit) for key, value in _given(own_routes, settings)]
+        _check_names(explicit, [*(amount for amount, _ in uses), *explicit.values()])
+        names = LimitTable(explicit, uses)
+        process = ProcessSettings(**resolve_settings(PROCESS_SETTINGS, settings, names))
+        if worker_count() is None and names.source_of(process.budget) == "default":
+            raise PolicyError(
+                "WEB_CONCURRENCY is not a number of workers. Correct it, or set a budget."
+            )
+        default, compiled = compile_route(None, settings, names, process.max_drain), []
         for route in own_routes:
             with at(f"route {route.match!r}"):
-                compiled.append(compile_route(route, settings, names))
-        vars(self).update(
-            routes=own_routes,
-            settings=settings,
-            limits=names,
-            _explicit=explicit,
-            _process=ProcessSettings(**resolve_settings(PROCESS_KEYS, settings, names)),
-            _compiled=(*compiled, default),
-            _router=Router([(Match.parse(route.name), route) for route in compiled], default),
-        )
-        for checked in self._compiled:
+                compiled.append(compile_route(route, settings, names, process.max_drain))
+        router = Router([(Match.parse(route.name), route) for route in compiled], default)
+        vars(self).update(routes=own_routes, settings=settings, limits=names, given_limits=explicit)
+        vars(self).update(compiled=CompiledPolicy(tuple(compiled), default, router, process, names))
+        for checked in (*compiled, default):
             for warning in unreachable_caps(checked, settings):
                 warnings.warn(warning, stacklevel=2)
 
@@ -136,40 +103,52 @@ class Policy:
         """A policy with the rules, settings and limits of ``other`` laid over these."""
         return type(self)(
             merge.merge_routes(self.routes, other.routes),
-            limits={**self._explicit, **other._explicit},
+            limits={**self.given_limits, **other.given_limits},
             **{**self.settings, **other.settings},
         )
 
     def check(
-        self, request: str, data: T, *, tool: str | None = None, rpc_method: str | None = None
+        self,
+        request: str,
+        data: T,
+        *,
+        tool: str | None = None,
+        rpc_method: str | None = None,
+        headers: check.Headers = (),
+        strict: bool = False,
     ) -> T:
         """Return ``data`` with clamps applied, or raise LimitExceeded.
 
-        ``request`` is like ``"POST /remember"``. ``data`` is a body as bytes, or a Python value;
-        with ``tool`` or ``rpc_method``, it is that call's arguments.
+        ``request`` is like ``"POST /remember"``. ``data`` is a body as bytes, which ``headers``
+        describe, or a Python value; with ``tool`` or ``rpc_method``, it is that call's arguments.
+        With ``strict``, a request that matches no route is a PolicyError.
         """
-        return check.check(self._router, request, data, tool, rpc_method)
+        route, query = check.find_route(self.compiled.router, request)
+        if strict and route is self.compiled.default:
+            raise PolicyError(f"{request!r} matches no route of this policy.")
+        return check.check(route, query, data, headers, tool, rpc_method)
 
     def inventory(self, *, whole_table: bool = False) -> list[dict[str, Any]]:
         """Each limit in force, as JSON-ready rows. ``whole_table`` adds the unused named limits."""
-        listed = self.limits if whole_table else self._explicit
-        return inventory.rows(self._compiled, self._process, self.limits, listed)
+        listed = self.limits if whole_table else self.given_limits
+        return inventory.rows(self.compiled, listed)
 
 
-def _amounts(routes: Iterable[RoutePolicy], settings: Mapping[str, Any]) -> Iterator[object]:
-    yield from settings.values()
+def _given(routes: Iterable[RoutePolicy], settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each setting and rule option that is given anywhere, with its value."""
+    yield from settings.items()
     for route in routes:
-        yield from route.settings.values()
+        yield from route.settings.items()
         for rules in (route.fields, route.query, *route.tools.values(), *route.methods.values()):
             for rule in rules.values():
-                yield from options_of(rule).values()
+                yield from options_of(rule).items()
 
 
 def _check_names(explicit: Mapping[str, Amount], amounts: Iterable[object]) -> None:
     """A name of one's own is fine, but not one that is plainly meant to be something else."""
     used = {a.name if isinstance(a, Limit) else a for a in amounts if isinstance(a, Limit | str)}
-    for name in explicit.keys() - default_table._TABLE.keys() - used:
-        if name in ROUTE_KEYS + PROCESS_KEYS:
+    for name in explicit.keys() - TABLE.keys() - used:
+        if name in SETTINGS:
             raise PolicyError(f"limits: {name!r} is a setting. In TOML, put it above [limits].")
-        if close := get_close_matches(str(name).upper(), default_table._TABLE, n=1, cutoff=0.92):
+        if close := get_close_matches(str(name).upper(), TABLE, n=1, cutoff=0.92):
             raise PolicyError(f"limits: nothing uses {name!r}. Did you mean {close[0]!r}?")

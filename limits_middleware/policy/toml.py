@@ -6,9 +6,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from limits_middleware.policy.route import RULE_GROUPS, RoutePolicy, unknown_route_key
-from limits_middleware.rules.errors import PolicyError, at, unknown
-from limits_middleware.rules.settings import PROCESS_KEYS, ROUTE_KEYS
+from limits_middleware.policy.route import RULE_GROUPS, RoutePolicy
+from limits_middleware.rules.errors import PolicyError, unknown
+from limits_middleware.rules.options import SETTINGS
 
 
 def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[str, Any]]:
@@ -19,7 +19,7 @@ def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[s
         raise PolicyError(f"can't be read: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
         raise PolicyError(f"not valid TOML: {error}.") from None
-    known = (*ROUTE_KEYS, *PROCESS_KEYS, "route", "limits")
+    known = (*SETTINGS, "route", "limits")
     for key in document:
         if key in RULE_GROUPS:
             raise PolicyError(f"{key} belong to a route: write [route.{key}] under a [[route]].")
@@ -32,12 +32,8 @@ def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[s
 
 
 def _route(number: int, table: dict[str, Any]) -> RoutePolicy:
-    with at(f"route {table.get('match', number)!r}"):
-        for key in table:
-            if key not in (*ROUTE_KEYS, *RULE_GROUPS, "match"):
-                raise unknown_route_key(key)
-        if "match" not in table:
-            raise PolicyError('it needs a match, such as match = "POST /path".')
+    if "match" not in table:
+        raise PolicyError(f'route {number}: it needs a match, such as match = "POST /path".')
     return RoutePolicy(**table)
 
 

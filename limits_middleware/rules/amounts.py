@@ -23,6 +23,12 @@ def is_name(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(r"\s*[A-Za-z_]\w*\s*", value) is not None
 
 
+def is_duration(value: object) -> bool:
+    """Whether ``value`` is written with a unit of time, like ``"30 s"``."""
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    return match is not None and match[2].lower() in _SECONDS
+
+
 def parse_amount(value: object, unit: str, *, signed: bool = False) -> int:
     """A whole number of ``unit``."""
     if isinstance(value, str):

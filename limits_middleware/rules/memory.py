@@ -6,18 +6,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from limits_middleware.limits import Limit
-from limits_middleware.rules.errors import PolicyError
 
+_BUDGET_SHARE = 1 / 4
 _ASSUMED_MEMORY = 4 << 30  # where the platform won't say
 
 
-def default_budget() -> Limit:
+def worker_count() -> int | None:
+    """WEB_CONCURRENCY, or None if it is no number. To servers, 0 means a single process."""
     workers = os.environ.get("WEB_CONCURRENCY", "").strip() or "1"
-    if not workers.isdecimal() or int(workers) < 1:
-        raise PolicyError(f"WEB_CONCURRENCY must be a number of workers, not {workers!r}.")
+    return max(int(workers), 1) if workers.isdecimal() else None
+
+
+def default_budget() -> Limit:
     memory = min(_memory_caps(), default=_ASSUMED_MEMORY)
     reason = "A quarter of the container's or machine's memory, divided by WEB_CONCURRENCY."
-    return Limit("DEFAULT_BUDGET", memory // 4 // int(workers), reason=reason)
+    return Limit(
+        "DEFAULT_BUDGET", int(memory * _BUDGET_SHARE) // (worker_count() or 1), reason=reason
+    )
 
 
 def _memory_caps() -> Iterator[int]:

@@ -1,33 +1,45 @@
 """Named limits, resolved for one policy: explicit, else the environment, else the default."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from limits_middleware import limits
 from limits_middleware.limits import Limit
-from limits_middleware.rules.amounts import Amount, is_name, parse_amount
+from limits_middleware.limits.memory_service import DERIVED
+from limits_middleware.rules.amounts import Amount, is_duration, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.memory import default_budget
 
+TABLE = {name: entry for name, entry in vars(limits).items() if isinstance(entry, Limit)}
+"""The constant table, by name."""
+
 
 class LimitTable(Mapping[str, Limit]):
-    """``policy.limits``: the constant table with this policy's values, by attribute or key."""
+    """``policy.limits``: the constant table with this policy's values, by attribute or key.
 
-    def __init__(self, explicit: Mapping[str, Amount], used: Iterable[Limit] = ()) -> None:
+    ``uses`` has each amount that the policy mentions, with the unit of the place where it stands.
+    """
+
+    def __init__(
+        self, explicit: Mapping[str, Amount], uses: Sequence[tuple[Any, str]] = ()
+    ) -> None:
         self._explicit = dict(explicit)
-        self._defaults = {"DEFAULT_BUDGET": default_budget(), **limits._TABLE}
         self._sources: dict[str, str] = {}
         self._resolved: dict[str, Limit] = {}
-        own: dict[str, Limit] = {}
-        for limit in used:
-            if limit is limits._TABLE.get(limit.name):
-                continue
-            if own.setdefault(limit.name, limit) != limit:
+        self._units = {use.strip(): unit for use, unit in reversed(uses) if isinstance(use, str)}
+        self._own: dict[str, Limit] = {}
+        for limit, _ in uses:
+            is_own = isinstance(limit, Limit) and limit is not TABLE.get(limit.name)
+            if is_own and self._own.setdefault(limit.name, limit) != limit:
                 raise PolicyError(f"two different limits are named {limit.name}.")
-        self._defaults |= own
-        self._own = set(own)
+        self._defaults = {"DEFAULT_BUDGET": default_budget(), **TABLE, **self._own}
         for name in {**self._defaults, **self._explicit}:
             self._resolve(name, ())
+
+    def source_of(self, amount: float) -> str:
+        """Where a value came from: default, derived, environment or policy."""
+        return self._sources[amount.name] if isinstance(amount, Limit) else "policy"
 
     def _resolve(self, name: str, asking: tuple[str, ...]) -> Limit:
         if name in self._resolved:
@@ -44,13 +56,18 @@ class LimitTable(Mapping[str, Limit]):
             if isinstance(given, str) and is_name(given):
                 if given.strip() not in self._defaults | self._explicit:
                     raise unknown("limit", given, [*self._defaults, *self._explicit])
+                if name in self._units:
+                    self._units.setdefault(given.strip(), self._units[name])
                 given = self._resolve(given.strip(), (*asking, name))
             if source == "derived":
                 inner = {n: self._resolve(n, (*asking, name)) for n in _PLAIN}
-                given = limits._DERIVED[name](inner)
-            if base is None:
-                base = given if isinstance(given, Limit) else Limit("_", 0)
-            value = parse_amount(given, base.unit)
+                given = DERIVED[name](inner)
+            if base is None:  # a name of the policy's own takes the unit of its use
+                unit = self._units.get(name, "seconds" if is_duration(given) else "bytes")
+                value = parse_amount(given, "seconds" if unit == "seconds" else "bytes")
+                base = given if isinstance(given, Limit) else Limit("_", 0, unit)
+            else:
+                value = parse_amount(given, base.unit)
             try:
                 limit = Limit(
                     name, value, base.unit, base.hint, overflow=base.overflow, reason=base.reason
@@ -67,7 +84,7 @@ class LimitTable(Mapping[str, Limit]):
             return from_environment, "environment"
         if name in self._own:
             return default, "policy"
-        return default, "derived" if name in limits._DERIVED else "default"
+        return default, "derived" if name in DERIVED else "default"
 
     def __getitem__(self, name: str) -> Limit:
         return self._resolved[name]
@@ -100,7 +117,7 @@ class LimitTable(Mapping[str, Limit]):
     metadata_bytes = staticmethod(limits.metadata_bytes)
 
 
-_PLAIN = [name for name in limits._TABLE if name not in limits._DERIVED]
+_PLAIN = [name for name in TABLE if name not in DERIVED]
 
 
 def named(value: object, table: LimitTable) -> Limit | None:
@@ -118,8 +135,3 @@ def resolve(value: object, unit: str, table: LimitTable, *, signed: bool = False
     """``value`` as a number; a ``Limit`` if it had a name."""
     limit = named(value, table)
     return parse_amount(value, unit, signed=signed) if limit is None else limit
-
-
-def source_of(amount: float, table: LimitTable) -> str:
-    """Where a value came from: default, derived, environment or policy."""
-    return table._sources[amount.name] if isinstance(amount, Limit) else "policy"

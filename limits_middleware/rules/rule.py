@@ -1,69 +1,47 @@
-"""A rule: what one path may hold."""
+"""A rule: what one path may contain."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Never, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from limits_middleware.rules.amounts import Amount, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, resolve
+from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS
 from limits_middleware.rules.paths import Path
 
-UNITS = {
-    "max_bytes": "bytes",
-    "max_chars": "chars",
-    "max_json_bytes": "bytes",
-    "max_total_bytes": "bytes",
-    "max_items": "items",
-    "max_count": "items",
-    "clamp_max": "items",
-    "clamp_min": "items",
-}
-CLAMPS = ("clamp_max", "clamp_min")
 
-
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Rule:
     """Caps for the values at one path. A value equal to its cap passes."""
 
-    max_bytes: Amount | None
+    max_bytes: Amount | None = None
     """UTF-8 length of the unescaped string, or of a form field or file."""
-    max_chars: Amount | None
+    max_chars: Amount | None = None
     """Its Unicode code points."""
-    max_json_bytes: Amount | None
+    max_json_bytes: Amount | None = None
     """The value as compact UTF-8 JSON."""
-    max_total_bytes: Amount | None
+    max_total_bytes: Amount | None = None
     """What ``max_bytes`` measures, summed over every match."""
-    max_items: Amount | None
+    max_items: Amount | None = None
     """Items of an array, members of an object."""
-    max_count: Amount | None
+    max_count: Amount | None = None
     """How many non-null values match the path."""
-    clamp_max: Amount | None
+    clamp_max: Amount | None = None
     """A larger number is rewritten to this, and reported."""
-    clamp_min: Amount | None
+    clamp_min: Amount | None = None
     """A smaller number is rewritten to this, and reported."""
 
-    def __init__(
-        self,
-        *,
-        max_bytes: Amount | None = None,
-        max_chars: Amount | None = None,
-        max_json_bytes: Amount | None = None,
-        max_total_bytes: Amount | None = None,
-        max_items: Amount | None = None,
-        max_count: Amount | None = None,
-        clamp_max: Amount | None = None,
-        clamp_min: Amount | None = None,
-        **mistyped: Never,
-    ) -> None:
-        given = locals()
-        if mistyped:
-            raise unknown("option", next(iter(mistyped)), UNITS)
-        for option, unit in UNITS.items():
-            if given[option] is not None and not is_name(given[option]):
+    def __new__(cls, **options: object) -> Self:
+        for option in options.keys() - RULE_OPTIONS.keys():
+            raise unknown("option", option, RULE_OPTIONS)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for option, amount in options_of(self).items():
+            if not is_name(amount):
                 with at(option):
-                    parse_amount(given[option], unit, signed=option in CLAMPS)
-            object.__setattr__(self, option, given[option])
+                    parse_amount(amount, RULE_OPTIONS[option].unit, signed=option in CLAMPS)
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{k}={v!r}' for k, v in options_of(self).items())})"
@@ -105,9 +83,7 @@ def _from_table(text: str, options: object) -> Rule:
     for key, value in options.items():
         if isinstance(value, Mapping):  # what TOML makes of a dotted key without quotes
             raise PolicyError(f'{key!r} is not an option. Put a path in quotes: "{text}.{key}".')
-        if key not in UNITS:
-            raise unknown("option", key, UNITS)
-    return Rule(**options)
+    return Rule(**{str(key): value for key, value in options.items()})
 
 
 def bind(
@@ -118,6 +94,8 @@ def bind(
         options = {}
         for option, amount in options_of(rule).items():
             with at(f"{text!r}: {option}"):
-                options[option] = resolve(amount, UNITS[option], table, signed=option in CLAMPS)
+                options[option] = resolve(
+                    amount, RULE_OPTIONS[option].unit, table, signed=option in CLAMPS
+                )
         bound.append(BoundRule(text, parse(text), options))
     return tuple(bound)

@@ -1,7 +1,7 @@
 """Rules, compiled into the table that the scanners walk.
 
 The table is a deterministic automaton over paths. A scanner is always at one node,
-which holds the tightest caps of every rule whose path matches there, so a scanner
+which has the tightest caps of every rule whose path matches there, so a scanner
 never compares paths. Each cap has a *slot*: its index in ``Table.maxima``, and in the
 tally where a scanner keeps the largest (or, for an aggregate, the running) measure.
 """
@@ -9,15 +9,15 @@ tally where a scanner keeps the largest (or, for an aggregate, the running) meas
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from limits_middleware.refusal import Refusal
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
+from limits_middleware.rules.options import CLAMPS, RouteSettings
 from limits_middleware.rules.paths import Wildcard
-from limits_middleware.rules.rule import CLAMPS, UNITS, BoundRule
-from limits_middleware.rules.settings import AMOUNTS, RouteSettings
+from limits_middleware.rules.rule import BoundRule
 
-# The slots of every table. scan/c/scanner.h repeats these and the shapes.
+# The slots of every table. scan/json/c/scanner.h repeats these and the shapes.
 NO_CAP, VALUES, DEPTH, NUMBER, KEY, STRINGS, CONTAINERS, MEMBERS, WIDEST = range(9)
 
 STRING, ARRAY, OBJECT = 1, 2, 4
@@ -29,23 +29,18 @@ FREE = 0
 KEY_SHOWN = 72
 """A scanner reports this many bytes of a key: more than a pointer will show."""
 
+_LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
 _STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS}
 
 
 @dataclass(frozen=True, slots=True)
 class Cap:
-    """A rule's option or a route's setting, and the refusal past it."""
+    """A rule's option or a route's setting, with its amount and the path that it is for."""
 
     rule: str
     amount: int
     where: str = ""
-
-    def refusal(self, pointer: str | None, subject: str | None = None) -> Refusal:
-        unit, status = AMOUNTS.get(self.rule) or (UNITS[self.rule], None)
-        return Refusal.over(
-            self.amount, pointer, rule=self.rule, status=status, unit=unit, subject=subject
-        )
 
 
 @dataclass(slots=True)
@@ -53,7 +48,7 @@ class Node:
     """What applies to a value at one place. Caps are slots; children are node indexes."""
 
     shapes: int = ANYTHING
-    watched: bool = False  # the scanner pauses where such a value opens and closes
+    watched: bool = False  # the scanner stops where such a value opens and closes
     bytes_cap: int = NO_CAP
     chars_cap: int = NO_CAP
     json_cap: int = NO_CAP
@@ -66,14 +61,19 @@ class Node:
     # The scanners read no further than this.
     clamp_min: int | None = None
     clamp_max: int | None = None
-    described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON that it holds
-    may_hold_json: bool = False
+    described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON inside it
+    may_embed_json: bool = False
 
 
 class Table:
-    """``roots`` has the first node of each named set of rules: a tool's, or a route's fields."""
+    """``roots`` has the first node of each named set of rules: a tool's, or a route's fields.
 
-    def __init__(self, settings: RouteSettings | None = None) -> None:
+    ``any_string`` names the setting that caps each string without a cap of its own.
+    """
+
+    def __init__(
+        self, settings: RouteSettings | None = None, any_string: str = "max_string_bytes"
+    ) -> None:
         self.caps = [Cap("", UNLIMITED)] * (WIDEST + 1)
         self.roots: dict[str | None, int] = {}
         self._slots: dict[tuple[int, str], int] = {}
@@ -83,8 +83,7 @@ class Table:
             self.caps[DEPTH] = Cap("max_depth", settings.max_depth)
             self.caps[NUMBER] = Cap("max_number_chars", settings.max_number_chars)
             self.caps[KEY] = Cap("max_key_bytes", settings.max_key_bytes)
-            rule = "max_part_bytes" if settings.format == "form" else "max_string_bytes"
-            self._any_string = self._add(Cap(rule, getattr(settings, rule)))
+            self._any_string = self._add(Cap(any_string, getattr(settings, any_string)))
             self._any_container = self._add(
                 Cap("max_container_items", settings.max_container_items)
             )
@@ -95,11 +94,14 @@ class Table:
     def maxima(self) -> list[int]:
         return [int(cap.amount) for cap in self.caps]
 
-    @property
+    @cached_property
     def key_room(self) -> int:
-        """How much of a key a scanner keeps: enough to tell it from every key in the table."""
+        """How much of a key a scanner keeps: enough to tell it from every key in the table.
+
+        Ask for it only once all the rules have been added.
+        """
         longest = max((len(key) for node in self.nodes for key in node.keys), default=0)
-        return max(longest + 1, KEY_SHOWN) + 4  # the last character may be half of a pair
+        return max(longest + 1, KEY_SHOWN) + _LONGEST_CHARACTER  # the last one may be cut
 
     def new_tally(self) -> "array[int]":
         return array("q", [0]) * len(self.caps)
@@ -107,7 +109,7 @@ class Table:
     def add_rules(
         self, name: str | None, rules: Sequence[BoundRule], *, json_in_strings: bool = False
     ) -> None:
-        """With ``json_in_strings``, the root's members may be strings that hold their JSON."""
+        """With ``json_in_strings``, the root's members may be strings with their JSON inside."""
         root = self._build(rules, 0, f"{name}: " if name else "")
         if json_in_strings:
             node = self.nodes[root]
@@ -116,7 +118,7 @@ class Table:
                 child = self.nodes[index]
                 own_cap = child.bytes_cap != self._any_string or child.chars_cap or child.totals
                 if not own_cap and not child.watched:
-                    child.may_hold_json = child.watched = True
+                    child.may_embed_json = child.watched = True
                     child.shapes |= STRING
         self.roots[name] = root
 

@@ -2,16 +2,13 @@
 
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, name_of, place_of
 from limits_middleware.rules.table import Node
 
 _ZEROS_BEFORE_A_SIGN = re.compile(r"\A\s*\+?0+(?=-)")
-
-
-class NotANumber(Exception):
-    """NaN is in no range, and there is no nearer end to move it to."""
 
 
 def read_number(text: str | bytes) -> Decimal | float | None:
@@ -33,13 +30,16 @@ def read_number(text: str | bytes) -> Decimal | float | None:
         return rough
 
 
-def bound_for(text: str | bytes, node: Node) -> int | None:
-    """What ``text`` is clamped to; None if it is in range, or no number at all."""
+def clamp(text: str | bytes, node: Node, pointer: Callable[[], str]) -> int | None:
+    """What ``text`` becomes; None if it is in range, or no number. Raises LimitExceeded for NaN."""
     number = read_number(text)
-    if number is None:
-        return None
-    if number != number:
-        raise NotANumber
+    if isinstance(number, float) and math.isnan(number):
+        raise cannot_clamp(pointer(), node)  # it is in no range, and has no nearer end
+    return None if number is None else bound_for(number, node)
+
+
+def bound_for(number: Decimal | float, node: Node) -> int | None:
+    """The end of the node's range that ``number`` lies beyond, if any."""
     if node.clamp_max is not None and number > node.clamp_max:
         return node.clamp_max
     if node.clamp_min is not None and number < node.clamp_min:

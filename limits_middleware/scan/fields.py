@@ -2,42 +2,36 @@
 
 import codecs
 from collections.abc import Callable
+from urllib.parse import unquote_to_bytes
 
-from limits_middleware.refusal import LimitExceeded
-from limits_middleware.rules.amounts import UNLIMITED
-from limits_middleware.rules.table import FREE, Cap, Node, Table
-from limits_middleware.scan.plan import Findings
+from limits_middleware.rules.table import FREE, Node, Table
+from limits_middleware.scan.problems import over
+from limits_middleware.scan.verdict import Findings
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Fields:
-    """Call ``begin`` where a part starts, then ``name``, ``add`` for its value, and ``end``."""
+def unquote(data: bytes) -> bytes:
+    return unquote_to_bytes(data.replace(b"+", b" "))
 
-    def __init__(
-        self,
-        table: Table,
-        findings: Findings,
-        pointer: Callable[[bytes], str],
-        max_parts: int = UNLIMITED,
-    ) -> None:
-        self._table = table
-        self._pointer, self._max_parts = pointer, max_parts
+
+class Fields:
+    """For each field, call ``name``, then ``add`` for its value, and ``end``.
+
+    They raise LimitExceeded. ``pointer`` turns a name into the place that a refusal gives.
+    """
+
+    def __init__(self, table: Table, findings: Findings, pointer: Callable[[bytes], str]) -> None:
+        self._table, self._pointer = table, pointer
         self._root = table.nodes[table.roots.get(None, FREE)]
-        self._tally = findings.used[table] = table.new_tally()
+        self._tally = findings.new_tally(table)
         self._decoder = _Utf8Decoder("replace")  # as apps read it: a stray byte is a character
         self._name = b""
-        self._bytes = self._chars = self.parts = 0
+        self._bytes = self._chars = 0
         self.node: Node = self._root
 
-    @property
     def pointer(self) -> str:
         return self._pointer(self._name)
-
-    def begin(self) -> None:
-        self.parts += 1
-        if self.parts > self._max_parts:
-            raise LimitExceeded(Cap("max_parts", self._max_parts).refusal(None, "The form"))
 
     def name(self, name: bytes) -> None:
         keys = self._root.keys
@@ -57,7 +51,7 @@ class Fields:
         if node.chars_cap:  # only what comes before the byte that crosses another cap
             self._count(data[:room])
         if len(data) > room:
-            raise LimitExceeded(caps[tightest].refusal(self.pointer))
+            raise over(caps[tightest], self.pointer())
         self._bytes += len(data)
         for slot in node.totals:
             self._tally[slot] += len(data)
@@ -75,7 +69,7 @@ class Fields:
 
     def _check(self, slot: int, measure: int) -> None:
         if measure > self._table.caps[slot].amount:
-            raise LimitExceeded(self._table.caps[slot].refusal(self.pointer))
+            raise over(self._table.caps[slot], self.pointer())
 
 
 def _as_apps_read_it(name: bytes) -> bytes:

@@ -9,8 +9,11 @@ from limits_middleware.rules.amounts import UNLIMITED
 
 RawHeaders: TypeAlias = Iterable[tuple[bytes, bytes]]
 
+MULTIPART, URLENCODED = b"multipart/form-data", b"application/x-www-form-urlencoded"
 CHARSET = re.compile(rb"(;\s*charset\s*=\s*)\"?([^\";\s]*)\"?", re.IGNORECASE)
-_TELLING = frozenset((b"content-length", b"content-type", b"content-encoding"))
+_MAX_DIGITS = 18  # of a length that is below UNLIMITED
+_SEMICOLON = ord(";")  # looking for a byte is far quicker than looking for bytes
+_DESCRIBING = frozenset((b"content-length", b"content-type", b"content-encoding"))
 _ONLY_UTF8 = re.compile(rb"[^;]*; ?charset=utf-8", re.IGNORECASE)
 # In these, JSON's punctuation is what we take it for.
 _READABLE_CHARSETS = ("utf-8", "utf-16", "utf-32", "ascii", "iso8859-", "cp125")
@@ -57,15 +60,18 @@ class BodyHeaders(NamedTuple):
         return True
 
 
-def declares_little(headers: RawHeaders, size: int) -> bool:
+def declares_little(headers: list[tuple[bytes, bytes]], size: int, /) -> bool:
     """A quick look: at most ``size`` bytes, if a length is given, and nothing to decode."""
-    for name, value in headers:
-        if name in _TELLING:
-            if name == b"content-length":
-                if len(value) > 9 or not value.isdigit() or int(value) > size:
-                    return False
-            elif name == b"content-encoding" or (59 in value and not _ONLY_UTF8.fullmatch(value)):
+    for given, value in headers:
+        if (name := given.lower()) not in _DESCRIBING:
+            continue
+        if name == b"content-length":
+            if len(value) > _MAX_DIGITS or not value.isdigit() or int(value) > size:
                 return False
+        elif name == b"content-encoding" or (
+            _SEMICOLON in value and not _ONLY_UTF8.fullmatch(value)
+        ):
+            return False
     return True
 
 
@@ -74,4 +80,4 @@ def parse_length(value: bytes) -> int:
     digits = value.strip().lstrip(b"0")
     if not digits.isdigit():
         return 0
-    return int(digits) if len(digits) < 19 else UNLIMITED
+    return int(digits) if len(digits) <= _MAX_DIGITS else UNLIMITED

@@ -1,110 +1,104 @@
-"""What the stages are given (a Plan), what they find (Findings), and how they answer (Steps)."""
+"""What an inspection works from: a Format, its Reader, and a route's Plan."""
 
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
 
-from limits_middleware.rules.amounts import UNLIMITED
-from limits_middleware.rules.settings import RouteSettings
-from limits_middleware.rules.table import FREE, Cap, Table
-from limits_middleware.scan.engine import prepare
+from limits_middleware.rules.options import RouteSettings
+from limits_middleware.rules.table import FREE, Table
+from limits_middleware.scan.cost import raw_cost
+from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.json.engine import prepare, prepare_whole
+from limits_middleware.scan.steps import STEP_BYTES, Step
+from limits_middleware.scan.verdict import Caller, Findings
 
-STEP = 64 * 1024
-"""The most that is scanned before the caller gets a chance to do other work."""
 
-MAX_LISTED = 10_000
-"""Clamps and skipped lines that one request lists."""
+class Reader:
+    """Measures one body in one format. This base class reads nothing; a format overrides it.
+
+    A reader raises LimitExceeded while its steps are taken, and never from its constructor.
+    """
+
+    @property
+    def caller(self) -> Caller | None:
+        return None
+
+    @property
+    def seeks_caller(self) -> bool:
+        """Whether more input, passed to ``seek_caller``, could still change ``caller``."""
+        return False
+
+    def feed(self, data: bytes) -> Iterable[Step]:
+        """Check the next bytes."""
+        return ()
+
+    def replay(self, data: bytes) -> Iterable[Step]:
+        """Check bytes that were parked, after this reader has asked for them with REPLAY."""
+        return ()
+
+    def cut_off(self) -> Iterable[Step]:
+        """The body crosses max_body here. Judge what is parked, since that came first."""
+        return ()
+
+    def seek_caller(self, data: bytes) -> Iterable[Step]:
+        """Read on after a refusal, only to learn whom to reply to."""
+        return ()
+
+    def finish(self) -> Iterable[Step]:
+        """The body ends here. This is not called for an empty one, which always passes."""
+        return ()
+
+    def cost(self, size: int) -> int:
+        """The memory that an app should need to read and parse these ``size`` bytes."""
+        return raw_cost(size)
+
+
+@dataclass(frozen=True)
+class Format:
+    """One row of the table in scan/formats."""
+
+    reader: Callable[["Plan", Findings, BodyHeaders], Reader]
+    families: frozenset[str] = frozenset()
+    """The families of options that apply under it; see rules/options.py."""
+    rule_group: str | None = None
+    """The rules that it applies: "fields", "tools" or "methods"."""
+    dialect: str = "problem"
+    media_type: bytes = b"application/json"
+    strict: bool = True
+    """It refuses what it can't read, and the app gets the decoded body, not the one sent."""
+    inflates: bool = True
+    transcodes: bool = True
+    flat: bool = False
+    """Its fields are plain names, not paths."""
+    json_in_strings: bool = False
+    plain_json: bool = False
+    """One UTF-8 JSON document needs nothing but the scanner, so a glance can admit it."""
+
+    @property
+    def is_rpc(self) -> bool:
+        """Whether the body names the call whose rules apply."""
+        return self.rule_group not in (None, "fields")
 
 
 class Plan:
-    """A route's settings and rules, ready to scan with."""
+    """A route's settings and rules, ready to inspect with.
+
+    There is a table for JSON, one for forms and, if it has rules, one for the query.
+    ``max_drain`` bounds how far a refused body is read for its caller.
+    """
 
     def __init__(
-        self, settings: RouteSettings, table: Table, form: Table, query: Table, part_headers: int
+        self,
+        settings: RouteSettings,
+        format: Format,
+        json: Table,
+        form: Table,
+        query: Table | None,
+        max_drain: int,
     ) -> None:
-        self.settings = settings
-        self.table, self.form, self.query = table, form, query
-        self.max_part_header_bytes = part_headers
-        self.root = table.roots.get(None, FREE)
-        self.new_scanner = prepare(table)
-        # The largest body that shortcut.py may judge.
-        self.shortcut_size = (
-            min(int(settings.max_body), STEP) if settings.format in ("auto", "json") else 0
-        )
-        self.blank_tally = table.new_tally()
-
-    def new_findings(self) -> "Findings":
-        return Findings(self.blank_tally[:])
-
-
-class SkippedLine(NamedTuple):
-    """A line that was stepped over. Offsets count the bytes as sent, after decompression."""
-
-    line: int
-    offset: int
-    length: int
-    """Its bytes, with the line end."""
-    reason: str
-
-
-class Findings:
-    """What has been learned about one request."""
-
-    __slots__ = (
-        "changed", "clamped", "line_values", "parts", "skip_count", "skipped",
-        "tally", "used",
-    )  # fmt: skip
-
-    def __init__(self, tally: "array[int]", size: int = 0) -> None:
-        self.tally = tally  # by the slots of Plan.table
-        self.used: dict[Table | str, array[int] | int] = {"max_body": size}  # and the other tables
-        self.clamped: dict[str, int] = {}
-        self.skipped: list[SkippedLine] = []
-        self.skip_count = self.parts = 0
-        self.line_values: int | None = None  # of all lines, since the tally has one line's
-        self.changed = False  # the body that goes on is not the one that came
-
-    def usage(self, plan: Plan) -> Iterator[tuple[Cap, int]]:
-        """Each cap that the request drew on, and the most that it used of it."""
-        for source, used in ((plan.table, self.tally), *self.used.items()):
-            if isinstance(source, str) and isinstance(used, int):
-                pairs = [(Cap(source, getattr(plan.settings, source)), used)]
-            elif isinstance(source, Table) and isinstance(used, array):
-                pairs = list(zip(source.caps, used, strict=True))
-            yield from ((cap, most) for cap, most in pairs if most and cap.amount < UNLIMITED)
-
-    def note_clamp(self, pointer: str, value: int) -> None:
-        if len(self.clamped) < MAX_LISTED:
-            self.clamped[pointer] = value
-
-    def note_skip(self, line: SkippedLine) -> None:
-        self.skip_count += 1
-        self.changed = True
-        if len(self.skipped) < MAX_LISTED:
-            self.skipped.append(line)
-
-
-@dataclass(frozen=True, slots=True)
-class SetAside:
-    """Keep these bytes, which can't be judged yet. A stage keeps no bulk of its own."""
-
-    data: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class TakeBack:
-    """Give all that was set aside to ``feed``, in order; or drop it, if that is None."""
-
-    feed: "Callable[[bytes], Iterable[Step]] | None"
-
-
-Step: TypeAlias = bytes | SetAside | TakeBack
-"""Bytes are the next part of the body for the app. Empty ones are a chance to do other work."""
-
-
-class Stage(Protocol):
-    """Checks one format. It raises LimitExceeded while its steps are taken."""
-
-    def feed(self, data: bytes) -> Iterable[Step]: ...
-    def finish(self) -> Iterable[Step]: ...
+        self.settings, self.format, self.max_drain = settings, format, max_drain
+        self.json, self.form, self.query = json, form, query
+        self.root = json.roots.get(None, FREE)
+        self.new_scanner = prepare(json)
+        self.passes_whole = prepare_whole(json)
+        self.blank_tally = json.new_tally()
+        self.glance_size = min(int(settings.max_body), STEP_BYTES) if format.plain_json else 0

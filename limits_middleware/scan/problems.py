@@ -1,7 +1,7 @@
-"""The refusals that have no cap behind them."""
+"""What the readers raise."""
 
-from limits_middleware.refusal import LimitExceeded, Refusal, place_of
-from limits_middleware.rules.table import ARRAY, OBJECT, STRING
+from limits_middleware.refusal import LimitExceeded, Refusal, past, place_of
+from limits_middleware.rules.table import ARRAY, OBJECT, STRING, Cap
 
 _SHAPES = {STRING: "a string", ARRAY: "an array", OBJECT: "an object"}
 
@@ -17,6 +17,15 @@ def not_json(offset: int, *, cut_short: bool) -> LimitExceeded:
 
 def unreadable_encoding(detail: str) -> LimitExceeded:
     return LimitExceeded(Refusal(415, detail, "encoding"))
+
+
+def is_unreadable(refusal: Refusal) -> bool:
+    """Whether it says that the input can't be read, and not that it breaks a rule."""
+    return refusal.rule in ("malformed", "encoding")
+
+
+def over(cap: Cap, pointer: str | None = None, subject: str | None = None) -> LimitExceeded:
+    return LimitExceeded(past(cap.rule, cap.amount, pointer, subject))
 
 
 def wrong_shape(pointer: str, shapes: int) -> LimitExceeded:

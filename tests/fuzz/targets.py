@@ -8,9 +8,9 @@ import random
 import warnings
 
 from limits_middleware import LimitExceeded, Policy, PolicyError, RoutePolicy, Rule, read_batches
-from limits_middleware.scan.events import MALFORMED, OVER
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.inspector import Inspector, inspect_all
+from limits_middleware.scan.inspection import Inspection, inspect_whole
+from limits_middleware.scan.json.events import MALFORMED, OVER
 from tests import samples
 from tests.harness import route, split
 from tests.twins import assert_twins_agree, plan_for
@@ -62,11 +62,11 @@ def scanners(variant, size, body):
 
 def stages(variant, size, body):
     policy, headers, _ = STAGES[variant % len(STAGES)]
-    plan, outcomes = policy._compiled[0].plan, []
+    plan, outcomes = policy.compiled.routes[0].plan, []
     for chunks in ([body], split(body, size)):
-        inspector = Inspector(plan, plan.new_findings(), headers)
-        passed = b"".join(inspect_all(inspector, chunks))
-        outcomes.append(inspector.refusal or (passed, inspector.findings.skipped))
+        inspection = Inspection(plan, headers)
+        passed = b"".join(inspect_whole(inspection, chunks))
+        outcomes.append(inspection.refusal or (passed, inspection.verdict().skipped))
     assert outcomes[0] == outcomes[1], outcomes
 
 

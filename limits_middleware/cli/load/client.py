@@ -13,6 +13,7 @@ import h11
 
 from limits_middleware.cli.load.payloads import size_of, stream
 from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.dialects import DIALECTS
 
 _KEPT = 4096  # of an answer; ours are shorter
 
@@ -44,17 +45,10 @@ class Outcome:
     def refusal(self) -> dict[str, Any]:
         """The ``status`` and ``rule``, if the answer is one of our refusals in any protocol."""
         with suppress(ValueError):
-            match json.loads(self.start):
-                case (
-                    {"result": {"_meta": {"limits/refusal": {"status": status, "rule": rule}}}}
-                    | {"error": {"data": {"status": status, "rule": rule}}}
-                    | {"status": status, "rule": rule}
-                ):
-                    return {"status": status, "rule": rule}
-                case {"error": {"code": str(code), "param": _}} if code.upper().startswith(
-                    ("MAX_", "DEFAULT_")
-                ):
-                    return {"status": self.status, "rule": code}
+            document = json.loads(self.start)
+            for dialect in DIALECTS.values():
+                if found := dialect.recognise(self.status or 0, document):
+                    return {"status": found[0], "rule": found[1]}
         return {}
 
 
@@ -107,12 +101,12 @@ async def _upload(
         (b"accept", b"application/json, text/event-stream"),
         (b"content-type", scenario.content_type),
     ]
-    headers += [(b"content-encoding", scenario.encoding)] * bool(scenario.encoding)
+    headers += [(b"content-encoding", scenario.encoding)] if scenario.encoding else []
     headers += [
         (b"transfer-encoding", b"chunked") if outcome.chunked else (b"content-length", b"%d" % size)
     ]
     path = target.prefix + quote(scenario.path) if scenario.path != "/" else target.prefix or "/"
-    path += f"?{scenario.query}" * bool(scenario.query)
+    path += f"?{scenario.query}" if scenario.query else ""
     with suppress(OSError):  # the answer may still be there to read
         writer.write(http.send(h11.Request(method=scenario.method, target=path, headers=headers)))
         for chunk in stream(scenario.body):

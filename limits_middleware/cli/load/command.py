@@ -60,7 +60,7 @@ def run(options: Namespace) -> int:
             scenarios
         )
     )
-    print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr)
+    print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
     report = {
         "passed": not any(result["failure"] for result in results),
         "scenarios": results,
@@ -125,7 +125,7 @@ def _row(result: dict[str, Any]) -> Sequence[object]:
     def milliseconds(key: str, *names: str) -> str:
         return "/".join(f"{result[key][name]:.0f}" for name in names) if result[key] else ""
 
-    probe_failures = f" ({result['probe_failures']} failed)" * bool(result["probe_failures"])
+    probe_failures = f" ({result['probe_failures']} failed)" if result["probe_failures"] else ""
     return (
         result["scenario"],
         result["expected"],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from limits_middleware.rules.paths import Path, Wildcard
-from limits_middleware.scan.plan import STEP
+from limits_middleware.scan.steps import STEP_BYTES
 
 BOUNDARY = b"limits-middleware-load"
 
@@ -33,10 +33,10 @@ def stream(payload: Payload) -> Iterator[bytes]:
     elif isinstance(payload, tuple):
         for part in payload:
             yield from stream(part)
-    elif 0 < (size := size_of(payload.part)) <= STEP:
+    elif 0 < (size := size_of(payload.part)) <= STEP_BYTES:
         unit = b"".join(stream(payload.part))
-        blocks, rest = divmod(payload.times, STEP // size)
-        block = unit * (STEP // size)
+        blocks, rest = divmod(payload.times, STEP_BYTES // size)
+        block = unit * (STEP_BYTES // size)
         yield from (block for _ in range(blocks))
         yield from stream(unit * rest)
     else:

@@ -1,10 +1,11 @@
 """From a policy to scenarios.
 
 Caps overlap, so a payload that is meant for one may cross another first. Each cap
-offers a few candidates, and the policy's own inspector picks one that does cross it.
+offers a few candidates, and the policy's own inspection picks one that does cross it.
 """
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,20 +19,19 @@ from limits_middleware.cli.load.payloads import Payload, Repeat, at_path, size_o
 from limits_middleware.policy.compiled import DEFAULT_ROUTE
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
-from limits_middleware.refusal import LimitExceeded, Refusal
+from limits_middleware.refusal import Refusal
 from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.options import CLAMPS
 from limits_middleware.rules.paths import Path, Wildcard
-from limits_middleware.rules.rule import CLAMPS, BoundRule
-from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.inspector import Inspector, inspect_all
-from limits_middleware.scan.urlencoded import check_query
+from limits_middleware.rules.rule import BoundRule
+from limits_middleware.scan.headers import MULTIPART, BodyHeaders
+from limits_middleware.scan.inspection import Inspection, inspect_whole
 
 _LARGEST_PAYLOAD = 2**31
 _LARGEST_BOMB = 2**30
 _LONGEST_QUERY = 8000  # servers refuse a longer URL themselves
 _SAMPLE_UUID = "00000000-0000-0000-0000-000000000001"
-_MULTIPART = b"multipart/form-data; boundary=" + make.BOUNDARY
-_TYPES = {"form": _MULTIPART, "jsonl": b"application/x-ndjson", "raw": b"application/octet-stream"}
+_MULTIPART = MULTIPART + b"; boundary=" + make.BOUNDARY
 _NICKNAMES = {"max_depth": "deep nesting", "max_values": "a flood of tiny values"}
 
 
@@ -55,15 +55,15 @@ class Planner:
         self.left_out: list[str] = []
         self._at_cap = at_cap
         tried: set[object] = set()
-        for route in policy._compiled[:-1] or policy._compiled:
+        for route in policy.compiled.routes or [policy.compiled.default]:
             match = Match.parse("POST /" if route.name == DEFAULT_ROUTE else route.name)
             # Never DELETE: an unguarded app would carry it out.
             method = next((m for m in ("POST", "PUT", "PATCH", "GET") if match.takes(m)), None)
             path = PARAM_REGEX.sub(lambda m: _SAMPLE_UUID if m[2] == ":uuid" else "1", match.path)
             if (
                 method is None
-                or route.settings.mode == "report"
-                or policy._router.find(method, path) is not route
+                or not route.enforced
+                or policy.compiled.router.find(method, path) is not route
             ):
                 why = (
                     "its method is not tried"
@@ -72,9 +72,9 @@ class Planner:
                 )
                 self.left_out.append(f"{route.name}: {why}")
                 continue
-            self._route, self._settings = route, route.settings
-            path += "/" * (route.name.endswith("/") and path != "/")
-            content_type = _TYPES.get(route.settings.format, b"application/json")
+            self._route, self._settings, self._format = route, route.settings, route.plan.format
+            path += "/" if route.name.endswith("/") and path != "/" else ""
+            content_type = self._format.media_type.replace(MULTIPART, _MULTIPART)
             self._base = Scenario(route.name, method, path, content_type=content_type)
             for group, rules in route.rules.items():
                 for rule in rules:
@@ -83,7 +83,7 @@ class Planner:
                 self._add_once(tried)
 
     def _add_rule(self, group: str, rule: BoundRule) -> None:
-        place = f"{group.partition('.')[2]} {'?' * (group == 'query')}{rule.text}".strip()
+        place = f"{group.partition('.')[2]} {'?' if group == 'query' else ''}{rule.text}".strip()
         for option, amount in rule.options.items():
             if option not in CLAMPS:
                 self._add_cap(
@@ -102,7 +102,7 @@ class Planner:
                 self._add_cap(
                     _NICKNAMES.get(setting, setting), setting, getattr(settings, setting), build
                 )
-            if settings.format != "raw" and settings.max_body < _LARGEST_BOMB:
+            if self._format.inflates and settings.max_body < _LARGEST_BOMB:
                 bombs = self._for_settings()["max_body"](min(10 * settings.max_body, _LARGEST_BOMB))
                 zipped = (replace(s, body=make.gzipped(s.body), encoding=b"gzip") for s in bombs)
                 self._add("gzip bomb", "max_body", zipped)
@@ -115,9 +115,9 @@ class Planner:
             found = [
                 (g, r) for g, rules in route.rules.items() for r in rules if option in r.options
             ]
-            if found and (settings, option) not in tried and settings.format != "form":
+            if found and (settings, option) not in tried and not self._format.flat:
                 group, rule = max(found, key=lambda pair: pair[1].options[option])
-                is_line = settings.format == "jsonl"  # max_line has the say over one that long
+                is_line = "lines" in self._format.families  # then max_line has the say
                 if group != "query" and not is_line and room > 2 * rule.options[option]:
                     tried.add((settings, option))
                     self._add(
@@ -128,7 +128,7 @@ class Planner:
 
     def _add_unfinished(self) -> None:
         base = replace(self._base, body=make.Repeat(b" ", min(self._settings.max_body, 2**20)))
-        if self._settings.format == "form":
+        if self._format.flat:
             base = replace(
                 base,
                 content_type=b"application/x-www-form-urlencoded",
@@ -172,19 +172,10 @@ class Planner:
         return False
 
     def _verdict(self, scenario: Scenario) -> Refusal | None:
-        plan = self._route.plan
-        findings = plan.new_findings()
-        try:
-            check_query(plan, findings, scenario.query.encode())
-        except LimitExceeded as error:
-            return error.refusal
-        inspector = Inspector(
-            plan, findings, BodyHeaders(0, (scenario.content_type,), scenario.encoding)
-        )
-        for _ in inspect_all(inspector, make.stream(scenario.body)):
-            if inspector.refusal is not None:
-                break
-        return inspector.refusal
+        headers = BodyHeaders(0, (scenario.content_type,), scenario.encoding)
+        inspection = Inspection(self._route.plan, headers, scenario.query.encode())
+        deque(inspect_whole(inspection, make.stream(scenario.body)), maxlen=0)
+        return inspection.refusal
 
     def _for_rule(
         self, group: str, rule: BoundRule, option: str, amount: int
@@ -205,7 +196,7 @@ class Planner:
                 yield replace(
                     self._base, query="&".join(f"{quote(name)}={value}" for value in values)
                 )
-        elif self._settings.format == "form":
+        elif self._format.flat:
             yield replace(self._base, body=make.form(name, make.text(size), count, make.text(last)))
         elif option == "max_items":
             for value in (make.array(b"0", amount), at_path((Wildcard.KEY,), b"0", amount)):
@@ -223,25 +214,27 @@ class Planner:
                 yield self._json(group, at_path(rule.path, b"0", count))
 
     def _for_settings(self) -> dict[str, Callable[[int], Iterable[Scenario]]]:
-        base, format = self._base, self._settings.format
+        base, families = self._base, self._format.families
         multipart = replace(base, content_type=_MULTIPART)
         forms: dict[str, Callable[[int], Iterable[Scenario]]] = {
             "max_parts": lambda n: [replace(multipart, body=make.form("_", b"", n))],
             "max_part_bytes": lambda n: [replace(multipart, body=make.form("_", make.text(n)))],
         }
-        if format == "raw":
+        if not families:
             return {"max_body": lambda n: [replace(base, body=make.text(n))]}
-        if format == "form":  # what follows the last part counts towards the body alone
+        if self._format.flat:  # what follows the last part counts towards the body alone
             empty = make.form("_", b"")
             return forms | {
                 "max_body": lambda n: [replace(base, body=(empty, make.text(n - size_of(empty))))]
             }
         padding = (
-            b"\n" if format == "jsonl" and self._settings.oversized_lines == "refuse" else b" "
+            b"\n" if "lines" in families and self._settings.oversized_lines == "refuse" else b" "
         )
         anywhere = self._anywhere
         # What an envelope and the wrapper around the value add to the depth, and to the values.
-        levels, values = {"mcp": (3, 8), "jsonrpc": (2, 6)}.get(format, (1, 2))
+        levels, values = {"tools": (3, 8), "methods": (2, 6)}.get(
+            self._format.rule_group or "", (1, 2)
+        )
         builders: dict[str, Callable[[int], Iterable[Scenario]]] = {
             "max_body": lambda n: [self._padded(root, n, padding) for root in (b"{}", b"[]")],
             "max_depth": lambda n: anywhere((Repeat(b"[", n - levels), Repeat(b"]", n - levels))),
@@ -251,11 +244,11 @@ class Planner:
             "max_string_bytes": lambda n: anywhere(string(n)),
             "max_container_items": lambda n: anywhere(make.array(b"0", n)),
         }
-        if format == "jsonl":
+        if "lines" in families:
             builders["max_lines"] = lambda n: [replace(base, body=Repeat(b"{}\n", n))]
             if self._settings.oversized_lines == "refuse":
                 builders["max_line"] = lambda n: [self._padded(b"{}", n, b" ")]
-        return builders | (forms if format == "auto" else {})
+        return builders | (forms if "form" in families else {})
 
     def _padded(self, root: bytes, size: int, padding: bytes) -> Scenario:
         scenario = self._json("", root)
@@ -270,13 +263,13 @@ class Planner:
     def _json(self, group: str, document: Payload) -> Scenario:
         """For RPC, the id comes last, as some clients send it."""
         name = json.dumps(group.partition(".")[2] or "load").encode()
-        if self._settings.format == "mcp":
+        if self._format.rule_group == "tools":
             document = (
                 b'{"method":"tools/call","params":{"name":%b,"arguments":' % name,
                 document,
                 b"}",
             )
-        elif self._settings.format == "jsonrpc":
+        elif self._format.rule_group == "methods":
             document = b'{"method":%b,"params":' % name, document
         else:
             return replace(self._base, body=document)

@@ -1,0 +1,118 @@
+"""The usual transport: inspect the whole body, take room for it, then replay it to the app."""
+
+import anyio
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from limits_middleware.asgi.deadlines import Arrival, receive_within
+from limits_middleware.asgi.exchange import Exchange
+from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.rewrite import call_app
+from limits_middleware.capacity.buffer import Buffer
+from limits_middleware.scan.glance import NO_BODY, glance
+from limits_middleware.scan.json.engine import declares_little
+from limits_middleware.scan.verdict import Verdict
+
+
+async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+    """Most requests have no body, or a small one that comes whole. A glance is enough for those."""
+    route, plan = ticket.route, ticket.route.plan
+    arrivals: list[Arrival] = []
+    if plan.query is None and declares_little(scope["headers"], plan.glance_size):
+        arrivals.append(await receive_within(receive, route.first_wait))
+        if (message := arrivals[0][0]) is not None and message["type"] == "http.request":
+            verdict = glance(plan, body) if (body := message.get("body")) else NO_BODY
+            if verdict is not None and message.get("more_body"):
+                # Some servers send the end of a body as a message of its own.
+                verdict = (
+                    verdict
+                    if body and await _ends_here(arrivals, receive, route.first_wait)
+                    else None
+                )
+                message = {**message, "more_body": False}
+            if verdict is not None and ticket.admit_now(verdict):
+                unread = [message]
+
+                async def replay() -> Message:
+                    return unread.pop() if unread else await receive()
+
+                return await app(scope, replay, send)
+            del body
+        del message  # its bytes may move to disk
+    await _Held(ticket, scope, receive, send).run(app, arrivals)
+
+
+async def _ends_here(arrivals: list[Arrival], receive: Receive, patience: float) -> bool:
+    [(_, waited)] = arrivals
+    last, _ = arrival = await receive_within(receive, patience - waited)
+    arrivals.append(arrival)
+    return (
+        last is not None
+        and last["type"] == "http.request"
+        and not (last.get("body") or last.get("more_body"))
+    )
+
+
+class _Held(Exchange):
+    _replayed = False
+    _last: Message | None = None  # kept here, in case the app cancels the receive() that has it
+
+    def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+        self._body = Buffer(ticket.open_lease(), ticket.gate.process.spool_after)
+        super().__init__(ticket, scope, receive, send, self._body)
+
+    async def run(self, app: ASGIApp, arrivals: list[Arrival]) -> None:
+        """``arrivals`` has what has been received already, which we take out of it."""
+        try:
+            if await self._read(arrivals) and await self._admit(self.intake.verdict()):
+                verdict = self.ticket.verdict
+                if verdict.refusal is not None:
+                    return await self.refuse(verdict.refusal)
+                size = self._body.size if verdict.rewritten else None
+                await call_app(app, self.scope, self._replay, self.send, verdict, size)
+        finally:
+            await self.intake.close()
+
+    async def _read(self, arrivals: list[Arrival]) -> bool:
+        """Read until there is a verdict. False means that the client has left."""
+        while not self.ended and self.intake.refusal is None:
+            if message := await self.receive_in_time(arrivals.pop(0) if arrivals else None):
+                if message["type"] != "http.request":
+                    return False
+                self.feed(message)
+                del message  # its bytes may move to disk
+                await self.intake.advance()
+        return True
+
+    async def _admit(self, verdict: Verdict) -> bool:
+        """Conclude the ticket, waiting for room if need be. False if the client has left."""
+        if verdict.refusal is not None:
+            self.ticket.conclude(verdict, self.scope)
+            return True
+        if self.ticket.admit_now(verdict):
+            return True
+        left = False
+
+        async def watch_client() -> None:
+            nonlocal left
+            with watching:
+                if left := (await self.receive())["type"] == "http.disconnect":
+                    tasks.cancel_scope.cancel()
+
+        watching = anyio.CancelScope()  # drain.py says why it has a scope of its own
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch_client)
+            await self.ticket.admit(verdict, self.scope)
+            watching.cancel()
+        return not left
+
+    async def _replay(self) -> Message:
+        if not self._replayed:
+            piece = await self._body.read()
+            if self._body.unread:
+                return {"type": "http.request", "body": piece, "more_body": True}
+            if not self._replayed:  # else another task took the end meanwhile
+                self._replayed = True
+                self._last = {"type": "http.request", "body": piece, "more_body": False}
+            await self._body.close()  # now, since the response may stream for long
+        last, self._last = self._last, None
+        return last or await self.receive()

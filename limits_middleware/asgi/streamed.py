@@ -1,0 +1,99 @@
+"""The transport that calls the app at once: for ``hold = false``, and for report mode.
+
+Inspection keeps pace with the app's reading. On a violation the app sees a disconnect, since
+an exception would become its own 400 or 500. In report mode it gets everything as it came.
+"""
+
+from collections import deque
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from limits_middleware.asgi.exchange import Exchange
+from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.rewrite import call_app
+
+
+class ResponseAborted(RuntimeError):
+    """Raised to the server, since ASGI has no other way to break off a response."""
+
+
+async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+    exchange = _Streamed(ticket, scope, receive, send)
+    try:
+        await (exchange.enforce(app) if ticket.route.enforced else exchange.report(app))
+    finally:
+        await exchange.intake.close()
+
+
+class _Streamed(Exchange):
+    _responding = _responded = _reported = False
+
+    def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+        super().__init__(ticket, scope, receive, send)
+        self._unchecked: deque[Message] = deque()  # these outlast a cancelled receive()
+
+    async def enforce(self, app: ASGIApp) -> None:
+        ticket, intake = self.ticket, self.intake
+        ticket.verdict = intake.verdict()
+        try:
+            if intake.refusal is None:
+                await call_app(app, self.scope, self._receive_checked, self._send, ticket.verdict)
+        except Exception:
+            if intake.refusal is None:
+                raise  # otherwise it is the app's way of noticing the disconnect
+        ticket.conclude(intake.verdict(), self.scope)
+        if intake.refusal is not None and not self._responding:
+            await self.refuse(intake.refusal)
+        elif intake.refusal is not None and not self._responded:
+            raise ResponseAborted(intake.refusal.detail)
+
+    async def report(self, app: ASGIApp) -> None:
+        try:
+            if self.intake.refusal is not None:
+                self._report()
+            await app(self.scope, self._receive_reported, self.send)
+        finally:
+            self._report()
+
+    async def _receive_checked(self) -> Message:
+        while self.intake.refusal is None:
+            if self.ended and not self._unchecked:
+                return await self.receive()
+            message = await self._checked(None if self._unchecked else await self.receive_in_time())
+            if self.ended:
+                self.ticket.verdict = self.intake.verdict()
+            if message is not None and self.intake.refusal is None:
+                return message
+        return {"type": "http.disconnect"}
+
+    async def _receive_reported(self) -> Message:
+        message = None
+        while message is None:
+            message = await self._checked(None if self._unchecked else await self.receive())
+        if self.ended or self.intake.refusal is not None:
+            self._report()
+        return message
+
+    async def _checked(self, arrived: Message | None) -> Message | None:
+        """Take in what has arrived. Returns the next message, unless another task was quicker."""
+        if arrived is not None:
+            if arrived["type"] != "http.request" or self.ended:
+                return arrived
+            self._unchecked.append(arrived)
+            self.feed(arrived)
+        await self.intake.advance()
+        return self._unchecked.popleft() if self._unchecked else None
+
+    def _report(self) -> None:
+        if not self._reported:
+            self._reported = True
+            # The intake's own failure would be only the dry run's lack of room.
+            self.ticket.conclude(self.intake.inspection.verdict(), self.scope)
+
+    async def _send(self, message: Message) -> None:
+        if self.intake.refusal is None:
+            self._responding = True
+            self._responded = message["type"] != "http.response.start" and not message.get(
+                "more_body"
+            )
+            await self.send(message)

@@ -1,0 +1,49 @@
+"""The library's own entries in the constant table."""
+
+from limits_middleware.limits.limit import GIB, KIB, MIB, cut, refused, setting, split
+
+# fmt: off
+
+# The middleware's defaults.
+DEFAULT_MAX_BODY = refused("DEFAULT_MAX_BODY", 10 * MIB, "bytes",
+    "A body, on the wire and inflated; one WebSocket message.", "Send less in one request.")
+DEFAULT_MAX_DEPTH = refused("DEFAULT_MAX_DEPTH", 128, "levels",
+    "JSON nesting; parsers recurse on it.", "Flatten it.")
+DEFAULT_MAX_VALUES = refused("DEFAULT_MAX_VALUES", 1_000_000, "items",
+    "Scalars and containers in a document; tiny ones cost most to parse.",
+    "Send less in one request.")
+DEFAULT_MAX_NUMBER_CHARS = refused("DEFAULT_MAX_NUMBER_CHARS", 1_000, "chars",
+    "One number as written; converting it takes quadratic time.", "Use fewer digits.")
+DEFAULT_MAX_KEY_BYTES = refused("DEFAULT_MAX_KEY_BYTES", 64 * KIB, "bytes",
+    "An object's key or a form field's name.", "Use a shorter key.")
+DEFAULT_MAX_LINE = refused("DEFAULT_MAX_LINE", 8 * MIB, "bytes",
+    "One line of JSON Lines, without its line end.", "Split the record.")
+DEFAULT_MAX_PARTS = refused("DEFAULT_MAX_PARTS", 1_000, "items",
+    "Fields and files in a form.", "Send fewer in one request.")
+MAX_PART_HEADER_BYTES = refused("MAX_PART_HEADER_BYTES", 8 * KIB, "bytes",
+    "The headers of one multipart part.", "Use a shorter field or file name.")
+DEFAULT_IDLE_TIMEOUT = refused("DEFAULT_IDLE_TIMEOUT", 30, "seconds",
+    "Silence while a body arrives.", "Send it again without pausing.")
+DEFAULT_MIN_RATE = refused("DEFAULT_MIN_RATE", 240, "bytes/s",
+    "The slowest that a body may arrive, on average.", "Send it again, faster.")
+MIN_RATE_GRACE = setting("MIN_RATE_GRACE", 10, "seconds",
+    "How long a body may take before its rate is judged.")
+DEFAULT_MAX_WAIT = refused("DEFAULT_MAX_WAIT", 10, "seconds",
+    "How long a request waits for room in the budget.")
+SMALL_REQUEST_COST = setting("SMALL_REQUEST_COST", MIB, "bytes",
+    "Up to this cost, a request doesn't queue behind large ones.")
+DEFAULT_SPOOL_AFTER = setting("DEFAULT_SPOOL_AFTER", MIB, "bytes",
+    "A held body larger than this goes to a temporary file.")
+DEFAULT_MAX_SPOOL = refused("DEFAULT_MAX_SPOOL", 4 * GIB, "bytes",
+    "All the temporary files of one process.")
+DEFAULT_MAX_DRAIN = cut("DEFAULT_MAX_DRAIN", 256 * MIB, "bytes",
+    "What is discarded after a refusal, so that the client can read it.")
+MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may take.")
+MAX_DRAIN_IDLE_SECONDS = cut("MAX_DRAIN_IDLE_SECONDS", 1, "seconds", "The silence that ends it.")
+
+# JSON Lines batches.
+MAX_JSONL_LINE_BYTES = refused("MAX_JSONL_LINE_BYTES", 8 * MIB, "bytes",
+    "One JSON Lines record; refused, or skipped and reported.", "Split the record.")
+MAX_BATCH_BYTES = split("MAX_BATCH_BYTES", 8 * MIB, "bytes",
+    "One batch of records; the rest comes in later batches.")
+MAX_BATCH_EVENTS = split("MAX_BATCH_EVENTS", 1_000, "items", "Records in one batch.")

@@ -1,0 +1,80 @@
+"""Prometheus metrics. With PROMETHEUS_MULTIPROC_DIR set, they add up across workers."""
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+try:
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+except ImportError as error:
+    raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
+
+from limits_middleware.capacity.lease import Capacity
+
+_GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
+    "limits_budget_bytes": ("The memory budget.", lambda c: c.ledger.total),
+    "limits_budget_in_use_bytes": (
+        "The cost of the requests that are running.",
+        lambda c: c.ledger.reserve.used + c.ledger.main.used,
+    ),
+    "limits_held_bytes": (
+        "Memory taken by bodies that are arriving or waiting.",
+        lambda c: c.ledger.small_bodies.used + c.ledger.large_bodies.used,
+    ),
+    "limits_waiting_requests": ("Requests waiting for room in the budget.", lambda c: c.queue.size),
+    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.ledger.disk.used),
+}
+_USAGE_LABELS = ("route", "path", "limit")
+
+
+class Metrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._decisions = Counter(
+            "limits_decisions", "Decisions, by route and limit.",
+            ("route", "decision", "limit"), registry=registry,
+        )  # fmt: skip
+        self._usage = Histogram(
+            "limits_cap_usage_ratio", "The share of a cap that an admitted request used.",
+            _USAGE_LABELS, buckets=(0.1, 0.25, 0.5, 0.8, 0.95, 1), registry=registry,
+        )  # fmt: skip
+        self._near = Counter(
+            "limits_near_cap", "Admitted requests that used 80% of a cap or more.",
+            _USAGE_LABELS, registry=registry,
+        )  # fmt: skip
+        self._gauges = {
+            Gauge(name, text, registry=registry, multiprocess_mode="livesum"): read
+            for name, (text, read) in _GAUGES.items()
+        }
+
+    def count(self, route: str, decision: str, limit: str) -> None:
+        self._decisions.labels(route, decision, limit).inc()
+
+    def observe(self, route: str, path: str, limit: str, share: float, *, near: bool) -> None:
+        self._usage.labels(route, path, limit).observe(share)
+        if near:
+            self._near.labels(route, path, limit).inc()
+
+    def follow(self, capacity: Capacity) -> None:
+        """Keep the gauges in step with it. They add up changes, as middlewares may share them."""
+        last = dict.fromkeys(self._gauges, 0)
+
+        def update(capacity: Capacity) -> None:
+            for gauge, read in self._gauges.items():
+                if change := read(capacity) - last[gauge]:
+                    last[gauge] += change
+                    gauge.inc(change)
+
+        capacity.on_change = update
+        update(capacity)
+
+
+_by_registry: WeakKeyDictionary[CollectorRegistry, Metrics] = WeakKeyDictionary()
+
+
+def metrics_in(given: object) -> Metrics:
+    """A registry takes each name once, so middlewares that share one share its metrics."""
+    registry = REGISTRY if given is True else given
+    if not isinstance(registry, CollectorRegistry):
+        raise TypeError("metrics is True (the default registry) or a prometheus CollectorRegistry.")
+    if registry not in _by_registry:
+        _by_registry[registry] = Metrics(registry)
+    return _by_registry[registry]

@@ -1,0 +1,68 @@
+"""Where the gate's decisions go."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from starlette.types import Scope
+
+from limits_middleware.observe.log import Log
+from limits_middleware.policy.compiled import Route
+from limits_middleware.refusal import Refusal, name_of
+from limits_middleware.scan.verdict import Verdict
+
+if TYPE_CHECKING:
+    from limits_middleware.observe.metrics import Metrics
+
+_NEAR = 0.8  # of a cap
+
+
+class Observer:
+    def __init__(
+        self, on_refusal: Callable[[Refusal, Scope], None] | None, metrics: "Metrics | None"
+    ) -> None:
+        self._on_refusal, self.metrics, self.log = on_refusal, metrics, Log()
+
+    def refused(
+        self, route: Route, refusal: Refusal, scope: Scope, *, enforced: bool, cause: str = ""
+    ) -> None:
+        """A ``cause`` is given where the fault is the server's."""
+        limit = refusal.limit or refusal.rule
+        verb = "refused" if enforced else "would refuse"
+        line = f"{verb} {route.name}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
+        line += f" ({cause})" if cause else ""
+        self.log.write((route.name, verb, limit), line, error=bool(cause))
+        if self.metrics is not None:
+            self.metrics.count(route.name, verb.replace(" ", "_"), limit)
+        if self._on_refusal is not None:
+            try:
+                self._on_refusal(refusal, scope)
+            except Exception:
+                self.hook_failed("the on_refusal hook")
+
+    def hook_failed(self, hook: str) -> None:
+        """Call it while handling the exception that a user's function raised."""
+        self.log.write((hook,), f"{hook} failed", error=True, trace=True)
+
+    def admitted(self, route: Route, verdict: Verdict) -> None:
+        if verdict.clamped:
+            for limit in {name_of(bound) or "clamp" for bound in verdict.clamped.values()}:
+                self._changed(route, "clamp", "clamped", limit)
+        if verdict.skip_count:
+            self._changed(route, "skip", "skipped", name_of(route.settings.max_line) or "max_line")
+        if self.metrics is None:
+            return
+        self.metrics.count(route.name, "admitted", "")
+        for cap, used in verdict.usage(route.settings.max_body):
+            limit, share = name_of(cap.amount) or cap.rule, used / max(cap.amount, 1)
+            self.metrics.observe(route.name, cap.where, limit, share, near=share >= _NEAR)
+            if share >= _NEAR:
+                used_by = cap.where or "the body"
+                line = f"near a cap on {route.name}: {used_by} used {share:.0%} of {limit}"
+                self.log.write((route.name, "near", limit), line)
+
+    def _changed(self, route: Route, verb: str, done: str, limit: str) -> None:
+        if not route.enforced:
+            self.log.write((route.name, verb, limit), f"would {verb} on {route.name}: {limit}")
+        if self.metrics is not None:
+            self.metrics.count(route.name, done if route.enforced else f"would_{verb}", limit)

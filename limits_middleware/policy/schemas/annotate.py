@@ -1,0 +1,46 @@
+"""A policy's limits and refusals, written into an OpenAPI document."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from limits_middleware.policy.compiled import Route
+from limits_middleware.policy.inventory import route_rows
+from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.schemas.derive import operations
+
+_DESCRIPTIONS = {"413": "A size limit was crossed.", "422": "A count or shape limit was crossed."}
+
+
+def annotate_openapi(document: Mapping[str, Any], policy: Policy) -> dict[str, Any]:
+    """A copy of ``document`` whose operations list their limits (``x-limits``) and refusals."""
+    annotated: dict[str, Any] = json.loads(json.dumps(document))
+    for method, path, _, operation in operations(annotated):
+        route = policy.compiled.router.find(method, path)
+        rows = [*route_rows(route, policy.limits)]
+        if "requestBody" not in operation and method in ("GET", "HEAD", "DELETE", "OPTIONS"):
+            rows = [row for row in rows if (row["path"] or "").startswith("?")]
+        if not rows:
+            continue
+        shown = ("path", "rule", "limit", "value", "unit", "overflow")
+        operation["x-limits"] = [{k: row[k] for k in shown if row[k] is not None} for row in rows]
+        for status, description in _DESCRIPTIONS.items():
+            if any(row["overflow"] == f"refuse {status}" for row in rows):
+                response = operation.setdefault("responses", {}).setdefault(status, {})
+                if "$ref" not in response:
+                    response.setdefault("description", description)
+                    _describe(annotated, response, route)
+    return annotated
+
+
+def _describe(document: dict[str, Any], response: dict[str, Any], route: Route) -> None:
+    if route.dialect.schema is None or callable(route.settings.errors):
+        return
+    (name, schema), media_type = route.dialect.schema, route.dialect.media_type
+    schemas = document.setdefault("components", {}).setdefault("schemas", {})
+    schemas[name] = json.loads(json.dumps(schema))
+    ours = {"$ref": f"#/components/schemas/{name}"}
+    entry = response.setdefault("content", {}).setdefault(media_type, {"schema": ours})
+    theirs = entry.get("schema", {})
+    if theirs != ours and ours not in theirs.get("anyOf", ()):
+        entry["schema"] = {"anyOf": [theirs, ours]}

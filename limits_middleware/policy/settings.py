@@ -1,0 +1,73 @@
+"""Checking the settings that a policy is given, and resolving them to plain values."""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from limits_middleware.dialects import DIALECTS
+from limits_middleware.rules.amounts import parse_seconds
+from limits_middleware.rules.errors import PolicyError, at, unknown
+from limits_middleware.rules.names import LimitTable, named, resolve
+from limits_middleware.rules.options import SETTINGS, Option
+from limits_middleware.scan.formats import FORMATS
+
+_CHOICES: dict[str, Collection[str]] = {
+    "format": FORMATS,
+    "mode": ("enforce", "report"),
+    "oversized_lines": ("refuse", "skip"),
+    "errors": [name for name, dialect in DIALECTS.items() if dialect.selectable],
+}
+
+
+def checked_settings(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings that were given. Amounts are checked later, once their names are known."""
+    settings = {key: arguments[key] for key in SETTINGS if arguments.get(key, ...) is not ...}
+    for key, value in settings.items():
+        with at(key):
+            settings[key] = _checked(key, value)
+    return MappingProxyType(settings)
+
+
+def resolve_settings(
+    options: Mapping[str, Option], given: Mapping[str, object], names: LimitTable
+) -> dict[str, Any]:
+    """The arguments for RouteSettings or ProcessSettings."""
+    resolved = {}
+    for key, option in options.items():
+        with at(key):
+            value = given.get(key, option.default)
+            resolved[key] = _amount(option, value, names) if option.unit else value
+    return resolved
+
+
+def _amount(option: Option, value: object, names: LimitTable) -> float:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+        return option.off
+    is_duration = option.unit == "seconds" and named(value, names) is None
+    amount = parse_seconds(value) if is_duration else resolve(value, option.unit, names)
+    if not amount and not option.may_be_zero:
+        raise PolicyError('must be more than 0. To turn it off, use None ("none" in TOML).')
+    return amount
+
+
+def _checked(key: str, value: object) -> Any:
+    if key == "errors" and callable(value):
+        return value
+    if key in _CHOICES:
+        word = value.strip().lower() if isinstance(value, str) else value
+        if word not in _CHOICES[key]:
+            raise unknown("value", value, _CHOICES[key])
+        return word
+    if key == "hold" and not isinstance(value, bool):
+        raise PolicyError(f"expected true or false, not {value!r}.")
+    if key == "cost_factor" and (
+        isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf
+    ):
+        raise PolicyError(f"expected a number above 0, not {value!r}.")
+    if key == "spool_dir" and value is not None:
+        if not isinstance(value, str | os.PathLike):
+            raise PolicyError(f"expected a directory's path, not {value!r}.")
+        return os.fspath(value)
+    return value

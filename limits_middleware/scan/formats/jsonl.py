@@ -1,0 +1,172 @@
+"""``jsonl``: each line is a document under the route's rules."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from limits_middleware.refusal import LimitExceeded, Refusal, past
+from limits_middleware.rules.table import VALUES, Cap
+from limits_middleware.scan.cost import json_cost
+from limits_middleware.scan.decode.transcode import BomSkipper
+from limits_middleware.scan.formats.json import FAMILIES
+from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.json.document import Document
+from limits_middleware.scan.plan import Format, Plan, Reader
+from limits_middleware.scan.steps import DISCARD, REPLAY, Forward, Park, Step
+from limits_middleware.scan.verdict import Findings, SkippedLine
+
+_EMPTY_LINES = re.compile(rb"(?:\r?\n)++")
+
+
+def _on_line(refusal: Refusal, line: int, offset: int) -> Refusal:
+    """Place a document's refusal in the body, given where its line starts."""
+    if refusal.offset is None:
+        detail = f"Line {line}: {refusal.detail.replace('The body', 'the record', 1)}"
+        return replace(refusal, line=line, detail=detail)
+    detail = f"Line {line} is not valid JSON, from its byte {refusal.offset}."
+    detail += " Send one UTF-8 document on each line, ended by LF or CRLF."
+    return replace(refusal, line=line, detail=detail, offset=offset + refusal.offset)
+
+
+class Lines(Reader):
+    def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
+        self._plan, self._findings = plan, findings
+        self._tally = findings.new_tally(plan.json)
+        self._max_line = plan.settings.max_line
+        self._skips = plan.settings.oversized_lines == "skip"
+        # These caps start again on each line; ``_peaks`` has their largest measure.
+        summed = ("max_total_bytes", "max_count")
+        slots = [slot for slot, cap in enumerate(plan.json.caps) if cap.rule in summed]
+        self._peaks = dict.fromkeys((VALUES, *slots), 0)
+        self._line, self._records, self._longest, self._values = 1, 0, 0, 0
+        self._offset = 0  # of the line
+        self._skipped_bytes = 0
+        self._return = b""  # a CR that may be the start of a line end
+        self._start_line()
+
+    def _start_line(self) -> None:
+        self._bom = BomSkipper()  # on any line, since files get joined
+        self._length = self._scanned = 0
+        self._document: Document | None = None
+        self._lead = 0
+        self._parked = False
+
+    def feed(self, data: bytes) -> Iterator[Step]:
+        data, self._return = self._return + data, b""
+        at = 0
+        while (end := data.find(b"\n", at)) >= 0:
+            if (
+                not self._length
+                and not self._bom.start
+                and not self._bom.decided
+                and (gap := _EMPTY_LINES.match(data, at))
+            ):
+                self._line += gap[0].count(b"\n")
+                self._offset += gap.end() - at
+                at = gap.end()
+                yield Forward(gap[0])
+                continue
+            stop = end - 1 if data.endswith(b"\r", at, end) else end
+            yield from self._take(data[at:stop], data[stop : end + 1])
+            at = end + 1
+        if data.endswith(b"\r"):
+            data, self._return = data[:-1], b"\r"
+        yield from self._take(data[at:], None)
+
+    def finish(self) -> Iterator[Step]:
+        yield from self._take(b"", self._return)
+        for slot, peak in self._peaks.items():
+            self._tally[slot] = peak
+        self._findings.note_use(Cap("max_line", self._max_line), self._longest)
+        self._findings.note_use(Cap("max_lines", self._plan.settings.max_lines), self._records)
+
+    def cost(self, size: int) -> int:
+        return json_cost(max(size - self._skipped_bytes, 0), self._tally, self._values)
+
+    def _take(self, data: bytes, line_end: bytes | None) -> Iterator[Step]:
+        """The next part of a line, and its end if that has come."""
+        data = self._bom.skip(data, final=line_end is not None)
+        room = self._max_line - self._length
+        self._length += len(data)
+        if len(data) > room:
+            if not self._skips:
+                yield from self.replay(data[:room])
+                raise LimitExceeded(self._too_long())
+            if self._parked:
+                self._parked = False
+                yield DISCARD
+        elif self._skips and line_end is None:
+            # Nothing in a line counts until it is known to stay.
+            self._parked = self._parked or bool(data)
+            yield Park(data)
+        else:
+            if self._parked:
+                yield REPLAY
+            yield from self.replay(data)
+        if line_end is not None:
+            yield Forward(self._end_line(line_end))
+
+    def replay(self, data: bytes) -> Iterator[Step]:
+        bom = self._bom.found if data and not self._scanned else b""
+        self._scanned += len(data)
+        space = b""
+        if self._document is None:
+            text = data.lstrip(b" \t\r")
+            space, data = data[: len(data) - len(text)], text
+            self._lead += len(space)
+            if not data:
+                yield Forward(bom + space)
+                return
+            self._start_record()
+        assert self._document is not None
+        try:
+            checked = self._document.check(data)
+        except LimitExceeded as error:
+            raise self._placed(error) from None
+        yield Forward(bom + space + checked)
+
+    def _start_record(self) -> None:
+        self._records += 1
+        if self._records > self._plan.settings.max_lines:
+            refusal = past("max_lines", self._plan.settings.max_lines)
+            raise LimitExceeded(replace(refusal, line=self._line))
+        self._document = Document(
+            self._plan, self._findings, self._tally, self._plan.root, bom=False
+        )
+
+    def _end_line(self, line_end: bytes) -> bytes:
+        size = len(self._bom.found) + self._length + len(line_end)
+        if self._length > self._max_line:
+            reason = self._too_long().detail
+            self._findings.note_skip(SkippedLine(self._line, self._offset, size, reason))
+            self._skipped_bytes += size
+            line_end = b""
+        elif self._document is not None:
+            try:
+                line_end = self._document.end() + line_end
+            except LimitExceeded as error:
+                raise self._placed(error) from None
+            tally = self._tally
+            self._values += tally[VALUES]
+            self._longest = max(self._longest, self._length)
+            for slot, peak in self._peaks.items():
+                self._peaks[slot], tally[slot] = max(peak, tally[slot]), 0
+        elif not self._length:
+            line_end = self._bom.found + line_end
+        self._line += 1
+        self._offset += size
+        self._start_line()
+        return line_end
+
+    def _too_long(self) -> Refusal:
+        refusal = past("max_line", self._max_line, subject=f"Line {self._line}")
+        return replace(refusal, line=self._line)
+
+    def _placed(self, error: LimitExceeded) -> LimitExceeded:
+        refusal = error.refusal
+        if refusal.offset is not None:
+            refusal = replace(refusal, offset=refusal.offset + self._lead + len(self._bom.found))
+        return LimitExceeded(_on_line(refusal, self._line, self._offset))
+
+
+FORMAT = Format(Lines, FAMILIES | {"lines"}, "fields", media_type=b"application/x-ndjson")

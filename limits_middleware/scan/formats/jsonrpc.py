@@ -1,0 +1,103 @@
+"""``jsonrpc``: each call's params are checked under the rules of its method.
+
+The envelope reads ahead. The document follows it up to the start of a call's arguments,
+and waits there until the call's name is known, since keys come in any order. What
+arrives meanwhile is parked, and checked once the rules have been chosen.
+"""
+
+from collections.abc import Iterator
+
+from limits_middleware.rules.table import FREE
+from limits_middleware.scan.clamp import read_number
+from limits_middleware.scan.cost import json_cost
+from limits_middleware.scan.formats.json import FAMILIES
+from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.json.document import Document, Path
+from limits_middleware.scan.json.envelope import Call, Envelope
+from limits_middleware.scan.plan import Format, Plan, Reader
+from limits_middleware.scan.problems import malformed
+from limits_middleware.scan.steps import PAUSE, REPLAY, Forward, Park, Step
+from limits_middleware.scan.verdict import Caller, Findings
+
+_ENVELOPE_STEP = 8192  # a batch of tiny members costs far more per byte than a document
+
+
+class Rpc(Reader):
+    """With ``mcp``, the rules are those of the tool that a ``tools/call`` names."""
+
+    def __init__(
+        self, plan: Plan, findings: Findings, headers: BodyHeaders, *, mcp: bool = False
+    ) -> None:
+        self._roots, self._mcp = plan.json.roots, mcp
+        longest = max((len(name.encode()) for name in self._roots if name), default=0)
+        self._envelope = Envelope(mcp=mcp, max_depth=plan.settings.max_depth, longest_name=longest)
+        self._tally = findings.new_tally(plan.json)
+        self._document = Document(plan, findings, self._tally, FREE)
+        self._document.locate = self._from_arguments
+        # The server rejects a call whose argument no longer matches the header that repeats it.
+        self._document.is_fixed = set(map(read_number, headers.mirrored)).__contains__
+        self._checked = 0
+        self._waiting = self._out_of_time = False
+
+    @property
+    def caller(self) -> Caller:
+        return self._envelope.caller
+
+    @property
+    def seeks_caller(self) -> bool:
+        return self._envelope.searching
+
+    def feed(self, data: bytes) -> Iterator[Step]:
+        yield from self.seek_caller(data)
+        if self._waiting and self._can_choose(self._envelope.marks[0].call):
+            self._waiting = False
+            yield REPLAY
+        yield from [Park(data)] if self._waiting else self.replay(data)
+
+    def seek_caller(self, data: bytes) -> Iterator[Step]:
+        step = _ENVELOPE_STEP if self._envelope.batch or not self._checked else len(data) or 1
+        for start in range(0, len(data), step):
+            self._envelope.feed(data[start : start + step])
+            yield PAUSE
+
+    def cut_off(self) -> Iterator[Step]:
+        self._out_of_time = True  # no name will come, so the route's settings alone apply
+        yield from self.feed(b"")
+
+    def finish(self) -> Iterator[Step]:
+        yield from self.cut_off()
+        yield Forward(self._document.end())
+
+    def cost(self, size: int) -> int:
+        return json_cost(size, self._tally)
+
+    def replay(self, data: bytes) -> Iterator[Step]:
+        marks, base, at = self._envelope.marks, self._checked, 0
+        while marks and (cut := marks[0].offset - base) < len(data):
+            yield Forward(self._document.check(data[at:cut]))
+            self._checked, at, mark = base + cut, cut, marks[0]
+            if mark.repeated:
+                raise malformed(f'The message has more than one "{mark.repeated}".', mark.offset)
+            if not self._can_choose(mark.call):
+                self._waiting = True
+                yield Park(data[at:])
+                return
+            self._document.scanner.jump(self._root_for(marks.popleft().call))
+        self._checked = base + len(data)
+        yield Forward(self._document.check(data[at:]))
+
+    def _can_choose(self, call: Call) -> bool:
+        return self._out_of_time or self._envelope.settled(call)
+
+    def _root_for(self, call: Call) -> int:
+        if self._mcp and call.method != "tools/call":
+            return FREE
+        return self._roots.get(call.name if self._mcp else call.method, self._roots[None])
+
+    def _from_arguments(self, path: Path) -> Path:
+        prefix = (b"params", b"arguments") if self._mcp else (b"params",)
+        inside = path[1:] if self._envelope.batch else path
+        return inside[len(prefix) :] if inside[: len(prefix)] == prefix else path
+
+
+FORMAT = Format(Rpc, FAMILIES, "methods", dialect="jsonrpc")

@@ -1,0 +1,48 @@
+"""What the two kinds of form have in common."""
+
+from collections.abc import Iterable, Iterator
+
+from limits_middleware.refusal import pointer_to
+from limits_middleware.rules.table import Cap
+from limits_middleware.scan.cost import form_cost
+from limits_middleware.scan.fields import Fields
+from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.plan import Plan, Reader
+from limits_middleware.scan.problems import malformed, over
+from limits_middleware.scan.steps import Forward, Step
+from limits_middleware.scan.verdict import Findings
+
+
+class FormReader(Reader):
+    """Counts a form's parts, and measures them in ``fields``. A subclass finds them in ``read``."""
+
+    def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
+        self.plan, self.headers, self.parts = plan, headers, 0
+        self.fields = Fields(plan.form, findings, lambda name: pointer_to([name]))
+        self._findings, self._max_parts = findings, Cap("max_parts", plan.settings.max_parts)
+        self._has_two_types = len(set(headers.types)) > 1
+
+    def read(self, data: bytes) -> Iterator[Step]:
+        raise NotImplementedError
+
+    def feed(self, data: bytes) -> Iterator[Step]:
+        if self._has_two_types:
+            raise malformed("The form has more than one Content-Type.")
+        yield from self.read(data)
+        yield Forward(data)
+
+    def finish(self) -> Iterable[Step]:
+        self._findings.note_use(self._max_parts, self.parts)
+        return ()
+
+    def cost(self, size: int) -> int:
+        return form_cost(size, self.parts)
+
+    def begin_part(self) -> None:
+        self.parts += 1
+        if self.parts > self._max_parts.amount:
+            raise over(self._max_parts, subject="The form")
+
+    def check_name(self, size: int) -> None:
+        if size > self.plan.settings.max_key_bytes:
+            raise over(Cap("max_key_bytes", self.plan.settings.max_key_bytes), "", "The form")

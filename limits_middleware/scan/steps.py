@@ -1,0 +1,43 @@
+"""What an Inspection asks its caller to do. It keeps no bulk itself, and never waits."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+STEP_BYTES = 64 * 1024
+"""The most that is scanned between two steps."""
+
+
+@dataclass(slots=True)
+class Forward:
+    """These bytes have passed, and are the next part of the body for the app."""
+
+    data: bytes
+
+
+@dataclass(slots=True)
+class Park:
+    """These bytes can't be judged yet. Keep them, behind any that are parked already."""
+
+    data: bytes
+
+
+@dataclass(slots=True)
+class Reserve:
+    """The decoder needs ``size`` more bytes of memory for its window."""
+
+    size: int
+
+
+class Signal(Enum):
+    REPLAY = auto()
+    """Pass the next of the parked bytes to ``Inspection.replay``."""
+    DISCARD = auto()
+    """The parked bytes are no longer needed."""
+    PAUSE = auto()
+    """There is nothing to do, but this is a good moment to let other work run."""
+
+
+REPLAY, DISCARD, PAUSE = Signal.REPLAY, Signal.DISCARD, Signal.PAUSE
+
+Step: TypeAlias = Forward | Park | Reserve | Signal

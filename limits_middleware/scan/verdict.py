@@ -1,0 +1,84 @@
+"""What an inspection learns while it runs (Findings), and what it ends in (a Verdict)."""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from limits_middleware.refusal import Refusal
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.table import Cap, Table
+
+_MAX_LISTED = 10_000  # clamps, and skipped lines
+
+
+class SkippedLine(NamedTuple):
+    """A line that was stepped over. Offsets count the bytes as sent, after decompression."""
+
+    line: int
+    offset: int
+    length: int
+    """Its bytes, with the line end."""
+    reason: str
+
+
+class Caller(NamedTuple):
+    """Whom to reply to, in an RPC format."""
+
+    id: str | int | float | None = None
+    is_tool_call: bool = False
+
+
+class Verdict(NamedTuple):
+    """All that the rest of the lifecycle needs to know about a request."""
+
+    cost: int = 0
+    size: int = 0
+    """The body's bytes on the wire, or inflated if that is more."""
+    tallies: Sequence[tuple[Sequence[Cap], Sequence[int]]] = ()
+    """Caps, beside how much of each was used."""
+    refusal: Refusal | None = None
+    caller: Caller | None = None
+    clamped: Mapping[str, int] = MappingProxyType({})
+    skipped: Sequence[SkippedLine] = ()
+    skip_count: int = 0
+    query: bytes | None = None
+    """The query string for the app, if a clamp changed it."""
+    rewritten: bool = False
+    """Whether the bytes that were forwarded differ from those that came."""
+    transcoded: bool = False
+
+    def usage(self, max_body: int) -> Iterator[tuple[Cap, int]]:
+        """Each cap that the request drew on, and the most that it used of it."""
+        for caps, tally in (*self.tallies, ([Cap("max_body", max_body)], [self.size])):
+            for cap, used in zip(caps, tally, strict=True):
+                if used and cap.amount < UNLIMITED:
+                    yield cap, used
+
+
+class Findings:
+    """The notes that the readers of one request share."""
+
+    def __init__(self) -> None:
+        self.tallies: list[tuple[Sequence[Cap], Sequence[int]]] = []
+        self.clamped: dict[str, int] = {}
+        self.skipped: list[SkippedLine] = []
+        self.skip_count = 0
+        self.rewritten = False
+
+    def new_tally(self, table: Table) -> "array[int]":
+        self.tallies.append((table.caps, tally := table.new_tally()))
+        return tally
+
+    def note_use(self, cap: Cap, used: int) -> None:
+        self.tallies.append(([cap], [used]))
+
+    def note_clamp(self, pointer: str, value: int) -> None:
+        if len(self.clamped) < _MAX_LISTED:
+            self.clamped[pointer] = value
+
+    def note_skip(self, line: SkippedLine) -> None:
+        self.skip_count += 1
+        self.rewritten = True
+        if len(self.skipped) < _MAX_LISTED:
+            self.skipped.append(line)
