@@ -3,7 +3,17 @@
 import sys
 from importlib import import_module
 
-BENCHMARKS = ("speed", "throughput", "cost", "memory", "formats", "store", "compare")
+BENCHMARKS = (
+    "speed",
+    "throughput",
+    "cost",
+    "memory",
+    "formats",
+    "dearest",
+    "bursts",
+    "store",
+    "compare",
+)
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"unknown: {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}")

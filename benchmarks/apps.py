@@ -4,6 +4,7 @@ GUARD is none, fastapi, litestar or ours. Each has the same per-field limits in 
 and no validation error echoes its input. SETTINGS has more of our settings, as JSON.
 """
 
+import asyncio
 import json
 import os
 from typing import Annotated, Any
@@ -34,7 +35,7 @@ OTHERS = [
 
 
 def on_fastapi(**options: Any) -> ASGIApp:
-    from fastapi import FastAPI, Request
+    from fastapi import FastAPI, Request, WebSocket
     from fastapi.exceptions import RequestValidationError
     from fastapi.responses import JSONResponse
     from pydantic import BaseModel, Field
@@ -60,6 +61,14 @@ def on_fastapi(**options: Any) -> ASGIApp:
     @app.post("/lines")
     async def lines(request: Request) -> int:
         return sum([len(batch.events) async for batch in aread_batches(request.stream())])
+
+    @app.websocket("/ws")
+    async def talk(socket: WebSocket) -> None:
+        await socket.accept()
+        items = len(await socket.receive_json())
+        await asyncio.sleep(0.5)
+        await socket.send_text(str(items))
+        await socket.close()
 
     @app.get("/health")
     async def health() -> str:

@@ -27,6 +27,20 @@ SHAPES: dict[str, Callable[[], Any]] = {
     "empty arrays": lambda: [[]] * 900_000,
     "base64": lambda: [base64.b64encode(_rng.randbytes(3 * MIB)).decode() for _ in range(5)],
 }
+# Text that ``auto`` can't scan, and how an app parses it.
+UNSCANNED: dict[str, tuple[Callable[[], str], str]] = {
+    "a Socket.IO frame of integers": (
+        lambda: "421" + _compact(["m", SHAPES["integers"]()]),
+        "frame",
+    ),
+    "a Socket.IO frame of empty arrays": (lambda: "421" + _compact(["m", [[]] * 900_000]), "frame"),
+    "a Socket.IO frame with one emoji": (lambda: "421" + _compact(["x" * 9 * MIB + "😀"]), "frame"),
+    "JSON Lines of tiny objects": (lambda: '{"a":1,"b":"xy"}\n' * 300_000, "lines"),
+    "JSON Lines of prose": (
+        lambda: '{"text":"%s"}\n' % ("Some words, and more. " * 9) * 50_000,
+        "lines",
+    ),
+}
 # In a fresh process, so that no freed memory is there to reuse.
 PARSE = """
 import json, sys
@@ -34,9 +48,17 @@ def memory(field):
     return int(open("/proc/self/status").read().partition(field + ":")[2].split()[0]) * 1024
 idle = memory("VmRSS")
 with open(sys.argv[1], "rb") as file:
-    json.loads(b"".join(list(iter(lambda: file.read(65536), b""))))
+    read = lambda: b"".join(list(iter(lambda: file.read(65536), b"")))
+    if sys.argv[2] == "lines":
+        [json.loads(line) for line in read().splitlines()]
+    else:
+        json.loads(read().decode()[3:] if sys.argv[2] == "frame" else read())
 print(memory("VmHWM") - idle)
 """
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def estimate(body: bytes) -> int:
@@ -56,11 +78,18 @@ def estimate(body: bytes) -> int:
 
 def main() -> None:
     rows = []
-    for name, make in SHAPES.items():
-        body = json.dumps(make(), ensure_ascii=False, separators=(",", ":")).encode()
+    for name in (*SHAPES, *UNSCANNED):
+        text, parse = (
+            (UNSCANNED[name][0](), UNSCANNED[name][1])
+            if name in UNSCANNED
+            else (_compact(SHAPES[name]()), "")
+        )
+        body = text.encode()
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "body").write_bytes(body)
-            peak = int(subprocess.check_output([sys.executable, "-c", PARSE, Path(folder, "body")]))
+            peak = int(
+                subprocess.check_output([sys.executable, "-c", PARSE, Path(folder, "body"), parse])
+            )
         ratio = estimate(body) / peak
         rows.append([name, mib(len(body)), mib(peak), against(f"{ratio:.2f}×", 0.8 <= ratio <= 3)])
     table("The cost estimate (target: 0.8× to 3×)", ["Body", "MiB", "Peak, MiB", "Estimate"], rows)

@@ -2,9 +2,11 @@
 
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from http import HTTPStatus
+from json.encoder import encode_basestring_ascii
 from typing import Any, Self
 
 from limits_middleware.limits import Limit
@@ -38,6 +40,8 @@ class Refusal:
     pointer: str | None = None
     line: int | None = None
     offset: int | None = None
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
+    """What an HTTP answer should say besides. These are no part of the problem document."""
 
     def __post_init__(self) -> None:
         room = _TEXT_ROOM - len(self.limit or "")
@@ -80,7 +84,7 @@ class Refusal:
     def to_problem(self) -> dict[str, Any]:
         """An RFC 9457 problem document. Members that don't apply are left out."""
         title = _TITLES.get(self.status, "Refused")
-        members = {field.name: getattr(self, field.name) for field in fields(self)}
+        members = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         given = {name: value for name, value in members.items() if value is not None}
         return {"type": "about:blank", "title": title, **given}
 
@@ -142,12 +146,14 @@ def format_amount(amount: float, unit: str) -> str:
 
 def clip(text: str, room: int) -> str:
     """Shorten ``text`` until it takes no more than ``room`` bytes inside a JSON string."""
-    if len(json.dumps(text[: room + 1])) - 2 <= room:
+
+    def size(chars: int) -> int:
+        return len(encode_basestring_ascii(text[:chars])) - len('""')
+
+    if size(room + 1) <= room:
         return text
-    text = text[:room]
-    while text and len(json.dumps(text)) + 1 > room:
-        text = text[:-1]
-    return text.removesuffix("~") + "..."
+    kept = bisect_right(range(1, room), room - len("..."), key=size)
+    return text[:kept].removesuffix("~") + "..."
 
 
 def pointer_to(path: Sequence[bytes | int]) -> str:

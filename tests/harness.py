@@ -90,7 +90,7 @@ async def call(app, body=b"", *, request="POST /x", headers=(), leave=None, **sc
             assert answer.status is None
             answer.status, answer.receives_before_answer = message["status"], answer.receives
             answer.headers = {k.decode().lower(): v.decode() for k, v in message.get("headers", ())}
-        else:
+        elif message["type"] == "http.response.body":
             answer.body += message.get("body", b"")
             answer.complete = not message.get("more_body")
 

@@ -36,11 +36,15 @@ policy = Policy(
 )
 api, closes = on_fastapi(), []
 api.add_exception_handler(LimitExceeded, limit_exceeded_handler)
-api.get("/closes")(lambda: closes)
+
+
+@api.get("/closes")
+async def list_closes():
+    return closes
 
 
 @api.post("/v1/chat/completions")
-def chat():
+async def chat():
     choice = {
         "index": 0,
         "finish_reason": "stop",

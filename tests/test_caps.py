@@ -155,6 +155,7 @@ def test_a_refusal_is_short_and_echoes_no_value(key, caplog):
     value = ["SECRET"] * 1000
     for _ in range(5):
         value = {key: value}
+    send(Policy())  # a process's first middleware logs its budget
     with caplog.at_level(logging.INFO):
         answer, _ = send(route(max_string_bytes=wordy), dumps(value))
     assert answer.status == 413

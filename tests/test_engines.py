@@ -103,7 +103,14 @@ def test_twins_take_the_same_quick_look_at_headers():
     rng, answers = random.Random(0), Counter()
     names = [b"content-length", b"Content-Length", b"CONTENT-TYPE", b"content-encoding", b"host"]
     values = [b"", b"9", b"10", b"11", b"0" * 30, b"9" * 18, b"-1", b" 1", b"a/b", b"a;", b"\xff"]
-    values += [b"a; Charset=UTF-8", b";charset=utf-8", b"a;b; charset=utf-8", b"a; charset=utf-7"]
+    values += [
+        b"a; Charset=UTF-8",
+        b";charset=utf-8",
+        b"a;b; charset=utf-8",
+        b"a; charset=utf-7",
+        b"FORM-",
+        b"a/x-www-form-urlencoded",
+    ]
     for _ in range(3000):
         pairs = [rng.choice([tuple, list])((rng.choice(names), rng.choice(values))) for _ in "ab"]
         answers[answer := compiled.declares_little(pairs, 10)] += 1

@@ -125,3 +125,19 @@ def test_an_apps_own_error_shape(caplog):
     answer, _ = send(route(errors=lambda refusal: 1 / 0, max_body=1), b"12")
     assert answer.json["rule"] == "max_body"
     assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(("version", "raises"), [("2.3", False), ("2.4", True)])
+async def test_hints_do_not_begin_a_response_and_a_send_after_a_refusal_fails(version, raises):
+    async def hinting(scope, receive, send):
+        await send({"type": "http.response.early_hint", "links": []})
+        await receive()
+        try:
+            await send({"type": "http.response.start", "status": 200})
+        except OSError:
+            failed.append(True)
+            raise
+
+    failed, app = [], LimitsMiddleware(hinting, Policy(max_body=1, hold=False))
+    answer = await call(app, [b"12"], asgi={"spec_version": version})
+    assert (answer.status, bool(failed)) == (413, raises)

@@ -8,7 +8,7 @@ import pytest
 
 from limits_middleware import Limit, LimitExceeded, LimitsMiddleware, Policy, RoutePolicy, Rule
 from tests import samples
-from tests.harness import Spy, call, dumps, passes, route, send, split, verdict
+from tests.harness import Spy, call, converse, dumps, passes, route, send, split, verdict
 
 RULES = {
     "fact": Rule(max_bytes=4),
@@ -238,3 +238,22 @@ def test_one_verdict_for_any_chunking():
         outcome = verdict(policy, samples.damaged(rng, body) if rng.random() < 0.2 else body)
         kinds.add(problem(outcome)["rule"] if isinstance(outcome, dict) else None)
     assert kinds >= {None, "malformed", "shape", "max_bytes", "max_body", "max_values"}
+
+
+async def test_on_a_websocket_a_refused_notification_gets_no_reply():
+    async def listen(scope, receive, send):
+        assert (await receive())["type"] == "websocket.disconnect"
+
+    call = {"method": "remember", "params": {"fact": "12345"}}
+    messages = [
+        json.dumps(call),
+        json.dumps(call | {"id": "漢" * 17}),
+        json.dumps(call | {"id": "\ud83d"}),
+        "{",
+    ]
+    sent = await converse(LimitsMiddleware(listen, RPC), messages)
+    assert [json.loads(reply["text"].encode())["id"] for reply in sent] == [
+        "漢" * 17,
+        "\ud83d",
+        None,
+    ]

@@ -25,6 +25,7 @@ SERVERS = {
         "uvicorn", "tests.served:fastapi_app", "--http", "h11", "--loop", "asyncio"
     ),
     "granian": asgi("granian", "tests.served:fastapi_app"),
+    "granian rust": asgi("granian", "tests.served:fastapi_app", "--task-impl", "rust"),
     "hypercorn": asgi("hypercorn", "tests.served:fastapi_app"),
     "hypercorn trio": asgi("hypercorn", "tests.served:fastapi_app", "-k", "trio"),
 }
@@ -65,6 +66,27 @@ async def test_every_client_reads_the_413_for_a_huge_body(server):
         problems.append(curl(url, "--data-binary", "@-", *flags, body=HUGE))
     assert [(p["status"], p["limit"]) for p in problems] == [(413, "DEFAULT_MAX_BODY")] * 8
     assert "Traceback" not in server.log
+
+
+def test_a_client_that_expects_continue_reads_the_413_whether_or_not_it_waits(server):
+    request = urllib.request.Request(f"{server.url}/ignore", HUGE, {"Expect": "100-continue"})
+    for _ in range(3):
+        with pytest.raises(urllib.error.HTTPError) as caught:
+            urllib.request.urlopen(request, timeout=30)  # it sends without waiting
+        with caught.value as answer:
+            assert json.load(answer)["rule"] == "max_body"
+
+
+def test_daphne_closes_a_websocket_with_a_code_that_it_allows():
+    with (
+        running(asgi("daphne", "tests.served:fastapi_app")) as server,
+        websocket(server, "raw") as peer,
+    ):
+        peer.send("12345")
+        with pytest.raises(ConnectionClosed) as caught:
+            peer.recv(5)
+        assert caught.value.rcvd.code == 4009
+        assert "Traceback" not in server.log
 
 
 def test_http2_delivers_the_refusal_and_spares_the_connection(server):

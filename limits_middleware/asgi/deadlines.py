@@ -33,6 +33,14 @@ class _Wait:
 _waits: dict[asyncio.AbstractEventLoop, set[_Wait]] = {}
 
 
+def lacks_a_task() -> bool:
+    """granian's own scheduler runs all requests as one stand-in task, which can't be cancelled."""
+    try:
+        return type(current_task()).__module__.startswith("granian")
+    except RuntimeError:
+        return False
+
+
 async def receive_within(receive: Receive, seconds: float) -> Arrival:
     try:
         task = current_task()

@@ -18,6 +18,7 @@ from limits_middleware.asgi.gate import Gate
 from limits_middleware.dialects.dialect import Reply
 
 _LAST_WORDS = 0.1  # seconds
+_MESSAGES_PER_TURN = 64  # a server may hand over thousands without ever yielding
 
 
 class Upload(Enum):
@@ -61,7 +62,7 @@ async def drain(
     """Discard the rest of a body. ``look`` sees each chunk."""
     idle = gate.limits.MAX_DRAIN_IDLE_SECONDS
     end = anyio.current_time() + (idle if brief else gate.limits.MAX_DRAIN_SECONDS)
-    room = int(gate.process.max_drain)
+    room, messages = int(gate.process.max_drain), 0
     with anyio.CancelScope() as bound:
         while room > 0 and (now := anyio.current_time()) < end:
             bound.deadline = min(now + idle, end)
@@ -75,6 +76,8 @@ async def drain(
                 await look(chunk)
             if not message.get("more_body"):
                 return Upload.ENDED
+            if (messages := messages + 1) % _MESSAGES_PER_TURN == 0:
+                await anyio.lowlevel.checkpoint()
     return Upload.GIVEN_UP
 
 

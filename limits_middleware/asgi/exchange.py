@@ -12,6 +12,9 @@ from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspection import Inspection
 
 _UPLOAD_AFTER = {"idle_timeout": Upload.GIVEN_UP, "min_rate": Upload.TRICKLING}
+# A client may send its body without waiting for "100 Continue". Up to this size the server
+# takes that in by itself. A larger one has to be drained, or its client loses our answer.
+_BUFFERED = 64 * 1024
 
 
 class Exchange:
@@ -51,7 +54,11 @@ class Exchange:
             # The id may come last, and MCP clients lose their connection on an early answer.
             upload = await drain(gate, self.receive, self._look_for_id)
             ticket.verdict = self.intake.verdict()
-        elif self._headers.expects_continue and not self.asked:
+        elif (
+            self._headers.expects_continue
+            and not self.asked
+            and 0 < self._headers.length <= _BUFFERED
+        ):
             upload = Upload.UNASKED
         await send_refusal(gate, self.scope, self.receive, self.send, ticket.reply(refusal), upload)
 

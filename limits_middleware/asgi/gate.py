@@ -5,7 +5,7 @@ from dataclasses import replace
 from starlette.types import Scope
 
 from limits_middleware.asgi.admission import Admission
-from limits_middleware.asgi.wrapped import own_root_path, without_root
+from limits_middleware.asgi.wrapped import PathReader
 from limits_middleware.capacity.lease import Capacity, Lease
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
@@ -29,17 +29,21 @@ class Gate:
             self.process, budget=int(self.process.budget * _DRY_RUN_SHARE), max_spool=0, max_wait=0
         )
         self.dry_run_capacity = Capacity(dry, 0)
-        self._find, self._root_path = policy.router.find, own_root_path(app)
-        if observer.metrics is not None:
-            observer.metrics.follow(self.capacity)
+        self._policy, self._paths = policy, PathReader(app)
+        observer.started(self.capacity)
 
     def open(self, scope: Scope) -> "Ticket":
         if type(scope["headers"]) is not list:  # any iterable is allowed, and we must not use it up
             scope["headers"] = list(scope["headers"])
-        path = scope["path"]
-        if self._root_path or scope.get("root_path"):
-            path = without_root(path, self._root_path, scope.get("root_path", ""))
-        return Ticket(self, self._find(scope["method"] if scope["type"] == "http" else "WS", path))
+        method, router = scope["method"] if scope["type"] == "http" else "WS", self._policy.router
+        if not self._paths.has_own_root and not scope.get("root_path"):
+            return Ticket(self, router.find(method, scope["path"]))
+        paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
+        if len(paths) == 1:
+            return Ticket(self, router.find(method, paths[0]))
+        routes = [router.find(method, path) for path in paths]
+        # Of several readings, the first that has rules counts; else the first that has a route.
+        return Ticket(self, max(routes, key=lambda r: (r.has_rules, r is not self._policy.default)))
 
 
 class Ticket(Admission):

@@ -74,6 +74,7 @@ class _Held(Exchange):
 
     async def _read(self, arrivals: list[Arrival]) -> bool:
         """Read until there is a verdict. False means that the client has left."""
+        await self.intake.advance()
         while not self.ended and self.intake.refusal is None:
             if message := await self.receive_in_time(arrivals.pop(0) if arrivals else None):
                 if message["type"] != "http.request":

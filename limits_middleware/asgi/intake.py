@@ -2,22 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterator
-from time import perf_counter
 
-import anyio.lowlevel
-
+from limits_middleware.asgi.turns import Turns
 from limits_middleware.capacity.buffer import Buffer
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.refusal import LimitExceeded, Refusal
-from limits_middleware.scan.inspection import Inspection
-from limits_middleware.scan.steps import DISCARD, REPLAY, Forward, Park, Reserve, Step
+from limits_middleware.scan.inspection import DONE, Inspection
+from limits_middleware.scan.steps import PAUSE, REPLAY, Forward, Park, Reserve, Signal, Step
 from limits_middleware.scan.verdict import Verdict
-
-_TURN_SECONDS = 0.002  # how long a scan may keep the event loop
 
 
 class Intake:
-    """Feed it, then ``advance``. What is forwarded goes into ``body``, if it is given one.
+    """Call ``advance`` at first, and after each ``feed``. What is forwarded goes into ``body``.
 
     The work that is left is kept here and not on the stack. So an app may cancel the
     ``receive()`` in which ``advance`` runs, and the next one goes on where it stopped.
@@ -26,12 +22,13 @@ class Intake:
     failure: Refusal | None = None
     """Why the request can't go on, where the cause is not its content: time, or room."""
     _unfinished: Step | None = None
-    _turn_ends = 0.0
+    _reserved = 0
 
     def __init__(self, inspection: Inspection, lease: Lease, body: Buffer | None = None) -> None:
         self.inspection, self._lease, self._body = inspection, lease, body
         self._parked = Buffer(lease, lease.capacity.settings.spool_after)
-        self._work: deque[Iterator[Step]] = deque()
+        self._work: deque[Iterator[Step]] = deque([inspection.begin()])
+        self._turns = Turns()
 
     @property
     def refusal(self) -> Refusal | None:
@@ -53,34 +50,58 @@ class Intake:
             self._work.append(self.inspection.finish())
 
     async def advance(self) -> None:
-        work, inspection = self._work, self.inspection
-        self._turn_ends = self._turn_ends or perf_counter() + _TURN_SECONDS
+        work, inspection, turns = self._work, self.inspection, self._turns
+        turns.start()
         while work:
             if (step := self._unfinished or next(work[0], None)) is None:
                 work.popleft()
                 continue
             is_retry, self._unfinished = self._unfinished is step, step
             try:
-                if self.failure is not None or inspection.refusal is not None:
-                    pass  # only the caller is being looked for, so nothing is kept
-                elif isinstance(step, (Forward, Park)):
+                if isinstance(step, (Forward, Park)):
                     buffer = self._body if type(step) is Forward else self._parked
-                    if buffer is not None and step.data and (is_retry or not buffer.add(step.data)):
+                    # After a refusal only the caller is being looked for, so nothing is kept.
+                    wanted = step.data and self.failure is None and inspection.refusal is None
+                    if buffer is not None and wanted and (is_retry or not buffer.add(step.data)):
                         await buffer.settle()
-                elif isinstance(step, Reserve):
-                    await self._lease.pin(step.size)
-                elif step is REPLAY:
-                    inspection.replay(await self._parked.read())
-                elif step is DISCARD:
-                    await self._parked.close()
+                        turns.start()
+                elif step is not PAUSE:
+                    await self._carry_out(step)
             except LimitExceeded as error:
                 self.fail(error.refusal)
             self._unfinished = None
-            if perf_counter() > self._turn_ends:
-                await anyio.lowlevel.checkpoint()
-                self._turn_ends = perf_counter() + _TURN_SECONDS
+            if turns.is_over():
+                await turns.take_next()
+        if inspection.state is DONE and self._reserved:
+            await self._reserve(0)
+        if turns.is_over():
+            await turns.take_next()
+
+    async def _carry_out(self, step: Reserve | Signal) -> None:
+        if isinstance(step, Reserve):
+            is_first = not self._reserved
+            await self._reserve(step.size)
+            if is_first:  # a few bytes may now become much work, so that must wait its turn
+                await self._turns.take_next()
+        elif step is REPLAY:
+            self.inspection.replay(await self._parked.read())
+        else:
+            await self._parked.close()
+        self._turns.start()
+
+    async def _reserve(self, size: int) -> None:
+        try:
+            if size > self._reserved:
+                await self._lease.pin(size - self._reserved)
+            else:
+                self._lease.let_go(self._reserved - size)
+        except LimitExceeded:
+            self.inspection.stop()  # without its memory, it can't even look for the caller
+            raise
+        self._reserved = size
 
     async def close(self) -> None:
+        """Free the bytes that were kept. The inspection may still go on to find the caller."""
         try:
             if self._body is not None:
                 await self._body.close()

@@ -1,5 +1,7 @@
 """The middleware: it gets a ticket for each request, and hands it to a transport."""
 
+import asyncio
+import sys
 import warnings
 from collections.abc import Callable
 from inspect import iscoroutinefunction
@@ -7,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from limits_middleware.asgi.deadlines import lacks_a_task
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.held import hold
+from limits_middleware.asgi.mismatches import mismatches
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.websocket import converse
-from limits_middleware.asgi.wrapped import unserved_routes
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal
@@ -49,12 +52,15 @@ class LimitsMiddleware:
 
             observer.metrics = metrics_in(metrics)
         self._gate = Gate(app, policy.compiled, observer)
-        for warning in unserved_routes(app, policy):
+        self._on_granian = "granian" in sys.modules
+        for warning in mismatches(app, policy.compiled):
             warnings.warn(warning, stacklevel=2)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (kind := scope["type"]) != "http" and kind != "websocket":
             return await self.app(scope, receive, send)
+        if self._on_granian and lacks_a_task():
+            return await asyncio.create_task(self(scope, receive, send))
         ticket = scope["limits"] = self._gate.open(scope)
         transport = converse if kind == "websocket" else hold if ticket.route.holds else stream
         try:

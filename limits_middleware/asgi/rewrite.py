@@ -5,7 +5,8 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.scan.headers import CHARSET, RawHeaders
+from limits_middleware.scan.decode.charsets import CHARSET
+from limits_middleware.scan.headers import RawHeaders
 from limits_middleware.scan.verdict import Verdict
 
 _MAX_NOTICE, _ROOM_FOR_COUNT = 512, 24  # bytes

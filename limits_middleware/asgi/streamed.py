@@ -20,6 +20,7 @@ class ResponseAborted(RuntimeError):
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
     exchange = _Streamed(ticket, scope, receive, send)
     try:
+        await exchange.intake.advance()
         await (exchange.enforce(app) if ticket.route.enforced else exchange.report(app))
     finally:
         await exchange.intake.close()
@@ -91,9 +92,14 @@ class _Streamed(Exchange):
             self.ticket.conclude(self.intake.inspection.verdict(), self.scope)
 
     async def _send(self, message: Message) -> None:
-        if self.intake.refusal is None:
+        if self.intake.refusal is not None:
+            # From ASGI 2.4 on, an app may rely on this, and not listen for the disconnect.
+            version = self.scope.get("asgi", {}).get("spec_version", "2.0")
+            if [int(part) for part in version.split(".")] >= [2, 4]:
+                raise OSError("The request was refused.")
+            return
+        if message["type"] == "http.response.start":
             self._responding = True
-            self._responded = message["type"] != "http.response.start" and not message.get(
-                "more_body"
-            )
-            await self.send(message)
+        elif self._responding:  # before that there are only hints, which commit us to nothing
+            self._responded = not message.get("more_body")
+        await self.send(message)

@@ -15,6 +15,8 @@ from limits_middleware.scan.glance import NO_BODY, glance
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspection import Inspection
 
+_TO_PRIVATE_CODE = 3000  # so that 1009 becomes 4009
+
 
 class _Closed(OSError):
     """What ASGI says that send() raises on a closed connection."""
@@ -25,9 +27,11 @@ async def converse(
 ) -> None:
     plan, socket = ticket.route.plan, _Socket(ticket, scope, receive, send)
     if plan.query is not None:
-        ticket.conclude(
-            Inspection(plan, BodyHeaders(), scope.get("query_string", b"")).verdict(), scope
+        handshake = Intake(
+            Inspection(plan, BodyHeaders(), scope.get("query_string", b"")), ticket.open_lease()
         )
+        await handshake.advance()
+        ticket.conclude(handshake.verdict(), scope)
     try:
         with suppress(_Closed):
             if not ticket.route.enforced:
@@ -130,12 +134,19 @@ class _Socket:
 
     async def _refuse(self, refusal: Refusal) -> None:
         with suppress(OSError):
+            caller = self._ticket.verdict.caller
             if (text := self._ticket.message(refusal)) is None:
                 await self._close(refusal)
-            else:
+            elif caller is None or not caller.wants_no_reply:
                 await self.send({"type": "websocket.send", "text": text})
 
     async def _close(self, refusal: Refusal) -> None:
         code, reason = close_frame(refusal)
         self._disconnect = {"type": "websocket.disconnect", "code": code, "reason": reason}
-        await self._server_send({**self._disconnect, "type": "websocket.close"})
+        close = {**self._disconnect, "type": "websocket.close"}
+        try:
+            await self._server_send(close)
+        except OSError:
+            raise
+        except Exception:  # daphne takes only the codes that applications may define
+            await self._server_send({**close, "code": code + _TO_PRIVATE_CODE})

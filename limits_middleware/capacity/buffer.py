@@ -4,10 +4,9 @@ import tempfile
 from collections import deque
 
 from limits_middleware.capacity.lease import Lease, busy
-from limits_middleware.capacity.spool import Spool
+from limits_middleware.capacity.spool import BLOCK, Spooled
 
 _TINY = 4096  # smaller chunks are joined: an object for each would outweigh its bytes
-_DISK_STEP = 256 * 1024
 
 
 class Buffer:
@@ -20,7 +19,7 @@ class Buffer:
         self._lease, self._spool_after = lease, spool_after
         self._can_spill = bool(lease.capacity.settings.max_spool)
         self.size = self._unsettled = self._charged = self._on_disk = self._read = 0
-        self._spool: Spool | None = None  # has the start of the bytes; ``_pieces`` has the rest
+        self._spool: Spooled | None = None  # has the start of the bytes; ``_pieces`` has the rest
         self._pieces: deque[bytes | bytearray] = deque()
 
     @property
@@ -32,12 +31,12 @@ class Buffer:
         pieces, size = self._pieces, len(data)
         if size >= _TINY or not pieces:
             pieces.append(data)
-        elif isinstance(pieces[-1], bytearray) and len(pieces[-1]) < _DISK_STEP:
+        elif isinstance(pieces[-1], bytearray) and len(pieces[-1]) < BLOCK:
             pieces[-1] += data
         else:
             pieces.append(bytearray(data))
         self.size += size
-        room = self._spool_after if self._spool is None else min(self._spool_after, _DISK_STEP)
+        room = self._spool_after if self._spool is None else min(self._spool_after, BLOCK)
         if self._can_spill and self._charged + size <= room and self._lease.try_keep(size):
             self._charged += size
             return True
@@ -54,7 +53,7 @@ class Buffer:
     async def _move_to_disk(self) -> None:
         lease, directory = self._lease, self._lease.capacity.settings.spool_dir
         lease.spool(self.size - self._on_disk)
-        self._on_disk, self._spool = self.size, self._spool or Spool(directory)
+        self._on_disk, self._spool = self.size, self._spool or Spooled(lease.capacity.spool)
         pieces = list(self._pieces)
         try:
             await self._spool.write(self.size - self._charged - self._unsettled, pieces)
@@ -71,7 +70,7 @@ class Buffer:
     async def read(self) -> bytes:
         """The next piece, which is then forgotten."""
         while self._spool is not None and (start := self._read) < self._on_disk:
-            piece = await self._spool.read(start, _DISK_STEP)
+            piece = await self._spool.read(start, self._on_disk)
             if start == self._read:  # else another task took it meanwhile
                 self._read += len(piece)
                 return piece

@@ -8,6 +8,7 @@ import anyio
 
 from limits_middleware.capacity.ledger import SMALL_BODY, Ledger, Pool
 from limits_middleware.capacity.queue import Lane, Waiter, WaitQueue
+from limits_middleware.capacity.spool import Spool
 from limits_middleware.refusal import LimitExceeded, Refusal, name_of
 from limits_middleware.rules.options import ProcessSettings
 
@@ -25,6 +26,7 @@ class Capacity:
     def __init__(self, settings: ProcessSettings, small_cost: int) -> None:
         self.settings, self.lock = settings, threading.Lock()
         self.ledger, self.queue = Ledger(settings, small_cost), WaitQueue()
+        self.spool = Spool(settings.spool_dir)
         self.on_change: Callable[[Capacity], None] | None = None
         self.finisher: Lease | None = None
         """The one body that may overdraw its pool, so that some body always finishes."""

@@ -1,70 +1,116 @@
-"""An unlinked temporary file, used from worker threads so that the event loop never waits."""
+"""The spool: one unlinked temporary file, in blocks that all buffers share.
 
+A file for each body would take descriptors that the server needs for sockets. The file is used
+from worker threads, so that the event loop never waits, and is closed whenever it is empty.
+"""
+
+import asyncio
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from heapq import heappop
 from typing import IO, Any, TypeVar
 
 import anyio
 import anyio.to_thread
-from anyio.lowlevel import RunVar
 
 T = TypeVar("T")
 
-# Our own threads: the default pool may be full of the app's handlers.
+BLOCK = 256 * 1024
+
 _THREADS = 2
-_limiter: RunVar[anyio.CapacityLimiter] = RunVar("limits_middleware.spool")
-
-
-async def _in_thread(call: Callable[..., T], *arguments: Any) -> T:
-    limiter = _limiter.get(None)
-    if limiter is None:
-        _limiter.set(limiter := anyio.CapacityLimiter(_THREADS))
-    return await anyio.to_thread.run_sync(call, *arguments, limiter=limiter)
 
 
 class Spool:
-    """Written first, then read. Both raise OSError."""
+    """The file, and which of its blocks are free. Take ``lock`` for all but ``in_thread``."""
 
     def __init__(self, directory: str | None) -> None:
-        self._directory = directory
+        self.lock, self._directory = threading.Lock(), directory
         self._file: IO[bytes] | None = None
-        self._closed = False
-        self._lock = threading.Lock()  # a cancelled call's thread runs on
+        self._free: list[int] = []  # a heap: using the lowest first lets the file shrink
+        self._blocks = 0
+        # Our own threads: the default pool may be full of the app's handlers.
+        self._threads = ThreadPoolExecutor(_THREADS, "limits-spool")
+        self._limiter: anyio.CapacityLimiter | None = None
+
+    async def in_thread(self, call: Callable[..., T], *arguments: Any) -> T:
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:  # on trio
+            limiter = self._limiter = self._limiter or anyio.CapacityLimiter(_THREADS)
+            return await anyio.to_thread.run_sync(call, *arguments, limiter=limiter)
+        # anyio's threads fail under granian's own scheduler.
+        return await loop.run_in_executor(self._threads, call, *arguments)
+
+    def take_block(self) -> int:
+        if self._free:
+            return heappop(self._free)
+        self._blocks += 1
+        return self._blocks - 1
+
+    def at(self, block: int, offset: int) -> IO[bytes]:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="limits-", dir=self._directory)  # noqa: SIM115
+        self._file.seek(block * BLOCK + offset)
+        return self._file
+
+    def give_back(self, blocks: Sequence[int]) -> None:
+        self._free = sorted([*self._free, *blocks])
+        while self._free and self._free[-1] == self._blocks - 1:
+            self._blocks = self._free.pop()
+        with suppress(OSError):
+            if self._file is not None and self._blocks:
+                self._file.truncate(self._blocks * BLOCK)
+            elif self._file is not None:
+                file, self._file = self._file, None
+                file.close()
+
+
+class Spooled:
+    """One buffer's bytes in the spool: written first, then read. Both raise OSError."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._closed = spool, False
+        self._blocks: list[int] = []
 
     async def write(self, offset: int, pieces: Sequence[bytes | bytearray]) -> None:
-        await _in_thread(self._write, offset, pieces)
+        await self._spool.in_thread(self._write, offset, pieces)
 
-    async def read(self, offset: int, size: int) -> bytes:
-        return await _in_thread(self._read, offset, size)
+    async def read(self, offset: int, end: int) -> bytes:
+        """The bytes from ``offset`` up to ``end``, or to the end of their block."""
+        return await self._spool.in_thread(self._read, offset, end)
 
     async def close(self) -> None:
         try:
             with anyio.CancelScope(shield=True):  # freeing a large file's pages takes a while
-                await _in_thread(self._close)
+                await self._spool.in_thread(self._close)
         finally:
-            self._close()
+            if not self._closed:  # asyncio can cancel a task through any shield
+                self._close()
 
     def _write(self, offset: int, pieces: Sequence[bytes | bytearray]) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(prefix="limits-", dir=self._directory)  # noqa: SIM115
-            self._file.seek(offset)
-            self._file.writelines(pieces)
-            self._file.flush()
+        rest = memoryview(b"".join(pieces))
+        while rest:
+            with self._spool.lock:
+                if self._closed:  # a cancelled call's thread runs on
+                    return
+                index, start = divmod(offset, BLOCK)
+                if index == len(self._blocks):
+                    self._blocks.append(self._spool.take_block())
+                written = self._spool.at(self._blocks[index], start).write(rest[: BLOCK - start])
+            offset, rest = offset + written, rest[written:]
 
-    def _read(self, offset: int, size: int) -> bytes:
-        with self._lock:
-            if self._file is None:
+    def _read(self, offset: int, end: int) -> bytes:
+        index, start = divmod(offset, BLOCK)
+        with self._spool.lock:
+            if self._closed:
                 return b""
-            self._file.seek(offset)
-            return self._file.read(size)
+            return self._spool.at(self._blocks[index], start).read(min(end - offset, BLOCK - start))
 
     def _close(self) -> None:
-        with self._lock, suppress(OSError):  # a full disk fails the last flush again
-            file, self._file, self._closed = self._file, None, True
-            if file is not None:
-                file.close()
+        with self._spool.lock:
+            if not self._closed:
+                self._closed = True
+                self._spool.give_back(self._blocks)

@@ -20,6 +20,7 @@ def run(options: Namespace) -> int:
     if not callable(app := load_app(options.app)):
         raise UsageError(f"{options.app} is not an ASGI app.")
     logging.basicConfig(format="%(levelname)s:  %(message)s")
+    logging.getLogger("limits_middleware").setLevel(logging.INFO)
     config = uvicorn.Config(LimitsMiddleware(app, policy), options.host, options.port)
     # uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours.
     routes, default = policy.compiled.routes, policy.compiled.default

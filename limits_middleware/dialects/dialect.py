@@ -35,13 +35,16 @@ class Dialect:
     """The ``errors`` setting may name it."""
 
     def text(self, refusal: Refusal, caller: Caller | None) -> str:
-        return json.dumps(self.document(refusal, caller or Caller()), separators=(",", ":"))
+        # An id is echoed as UTF-8, since escapes would take up to three times the room.
+        document = self.document(refusal, caller or Caller())
+        text = json.dumps(document, separators=(",", ":"), ensure_ascii=not self.in_band)
+        return text.encode("utf-8", "backslashreplace").decode()  # a lone surrogate stays escaped
 
     def reply(self, refusal: Refusal, caller: Caller | None = None) -> Reply:
         answers_caller = self.in_band and caller is not None and caller.id is not None
         body = self.text(refusal, caller).encode() + b"\n"  # the drain sends this newline last
         headers = [(b"content-type", self.media_type.encode())]
-        return _completed(200 if answers_caller else refusal.status, headers, body)
+        return _completed(200 if answers_caller else refusal.status, headers, body, refusal)
 
 
 def own_reply(errors: Callable[[Refusal], Any], refusal: Refusal) -> Reply:
@@ -49,7 +52,7 @@ def own_reply(errors: Callable[[Refusal], Any], refusal: Refusal) -> Reply:
     response = errors(refusal)
     ours = (b"content-length", b"connection")
     headers = [(name, value) for name, value in response.raw_headers if name not in ours]
-    return _completed(response.status_code, headers, bytes(response.body))
+    return _completed(response.status_code, headers, bytes(response.body), refusal)
 
 
 def close_frame(refusal: Refusal) -> tuple[int, str]:
@@ -59,8 +62,13 @@ def close_frame(refusal: Refusal) -> tuple[int, str]:
     return _CLOSE_CODES.get(refusal.status, _POLICY_VIOLATION), reason
 
 
-def _completed(status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> Reply:
-    headers.append((b"content-length", b"%d" % len(body)))
-    if status == 503 and all(name != b"retry-after" for name, _ in headers):
-        headers.append((b"retry-after", b"1"))
+def _completed(
+    status: int, headers: list[tuple[bytes, bytes]], body: bytes, refusal: Refusal
+) -> Reply:
+    ours = {"retry-after": "1"} if status == 503 else {}
+    ours |= {**dict(refusal.headers), "content-length": str(len(body))}
+    given = {name.decode() for name, _ in headers}
+    headers += [
+        (name.encode(), value.encode()) for name, value in ours.items() if name not in given
+    ]
     return Reply(status, headers, body)

@@ -22,6 +22,14 @@ DEFAULT_MAX_PARTS = refused("DEFAULT_MAX_PARTS", 1_000, "items",
     "Fields and files in a form.", "Send fewer in one request.")
 MAX_PART_HEADER_BYTES = refused("MAX_PART_HEADER_BYTES", 8 * KIB, "bytes",
     "The headers of one multipart part.", "Use a shorter field or file name.")
+DEFAULT_MAX_BATCH = refused("DEFAULT_MAX_BATCH", 10_000, "items",
+    "Calls in one RPC batch.", "Send fewer in one batch.")
+DEFAULT_MAX_WATCHED_VALUES = refused("DEFAULT_MAX_WATCHED_VALUES", 20_000, "items",
+    "Values in a document that need a closer look: those under a clamp, and MCP arguments.",
+    "Send less in one request.")
+DEFAULT_MAX_TINY_MEMBERS = refused("DEFAULT_MAX_TINY_MEMBERS", 10_000, "items",
+    "Joined compressed streams of under 64 bytes; each needs a new decoder.",
+    "Compress the body as a whole.")
 DEFAULT_IDLE_TIMEOUT = refused("DEFAULT_IDLE_TIMEOUT", 30, "seconds",
     "Silence while a body arrives.", "Send it again without pausing.")
 DEFAULT_MIN_RATE = refused("DEFAULT_MIN_RATE", 240, "bytes/s",
@@ -35,7 +43,7 @@ SMALL_REQUEST_COST = setting("SMALL_REQUEST_COST", MIB, "bytes",
 DEFAULT_SPOOL_AFTER = setting("DEFAULT_SPOOL_AFTER", MIB, "bytes",
     "A held body larger than this goes to a temporary file.")
 DEFAULT_MAX_SPOOL = refused("DEFAULT_MAX_SPOOL", 4 * GIB, "bytes",
-    "All the temporary files of one process.")
+    "All the bodies that one process has on disk.")
 DEFAULT_MAX_DRAIN = cut("DEFAULT_MAX_DRAIN", 256 * MIB, "bytes",
     "What is discarded after a refusal, so that the client can read it.")
 MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may take.")

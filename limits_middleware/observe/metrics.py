@@ -1,7 +1,10 @@
 """Prometheus metrics. With PROMETHEUS_MULTIPROC_DIR set, they add up across workers."""
 
+import os
+import sys
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
@@ -54,17 +57,55 @@ class Metrics:
             self._near.labels(route, path, limit).inc()
 
     def follow(self, capacity: Capacity) -> None:
-        """Keep the gauges in step with it. They add up changes, as middlewares may share them."""
-        last = dict.fromkeys(self._gauges, 0)
+        capacity.on_change = _Follower(self._gauges, capacity).update
 
-        def update(capacity: Capacity) -> None:
-            for gauge, read in self._gauges.items():
-                if change := read(capacity) - last[gauge]:
-                    last[gauge] += change
-                    gauge.inc(change)
 
-        capacity.on_change = update
-        update(capacity)
+class _Follower:
+    """Keeps the gauges in step with one capacity. It adds changes, as middlewares may share them.
+
+    A server may build the app once and then fork its workers. Each of those then has the budget,
+    and the parent, which serves nothing, has none.
+    """
+
+    def __init__(self, gauges: dict[Gauge, Callable[[Capacity], int]], capacity: Capacity) -> None:
+        self._gauges, self._capacity = gauges, capacity
+        self._shown = dict.fromkeys(gauges, 0)
+        self.update(capacity)
+        self._has_served = False
+        _followers.add(self)
+
+    def update(self, capacity: Capacity) -> None:
+        self._has_served = True
+        for gauge, read in self._gauges.items():
+            if change := read(capacity) - self._shown[gauge]:
+                self._shown[gauge] += change
+                gauge.inc(change)
+
+    def before_fork(self) -> None:
+        if not self._has_served:
+            for gauge, shown in self._shown.items():
+                gauge.dec(shown)
+            self._shown = dict.fromkeys(self._gauges, 0)
+
+    def in_child(self) -> None:
+        self._shown = dict.fromkeys(self._gauges, 0)  # a new process's gauges start from nothing
+        if not self._has_served:
+            self.update(self._capacity)
+            self._has_served = False
+
+
+def _tell_followers(event: Callable[[_Follower], None]) -> None:
+    if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+        for follower in _followers:
+            event(follower)
+
+
+_followers: WeakSet[_Follower] = WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=partial(_tell_followers, _Follower.before_fork),
+        after_in_child=partial(_tell_followers, _Follower.in_child),
+    )
 
 
 _by_registry: WeakKeyDictionary[CollectorRegistry, Metrics] = WeakKeyDictionary()

@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
-from limits_middleware.observe.log import Log
+from limits_middleware.capacity.lease import Capacity
+from limits_middleware.observe.log import Log, logger
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import Refusal, name_of
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.scan.json.engine import ENGINE
 from limits_middleware.scan.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -17,11 +21,27 @@ if TYPE_CHECKING:
 _NEAR = 0.8  # of a cap
 
 
+@cache
+def _announce(budget: int) -> None:
+    amount = "none" if budget == UNLIMITED else f"{budget / 2**20:,.1f} MiB for each worker process"
+    hint = (
+        " It is the default: set WEB_CONCURRENCY to divide it."
+        if name_of(budget) == "DEFAULT_BUDGET"
+        else ""
+    )
+    logger.info("The %s scanner is loaded, and the budget is %s.%s", ENGINE, amount, hint)
+
+
 class Observer:
     def __init__(
         self, on_refusal: Callable[[Refusal, Scope], None] | None, metrics: "Metrics | None"
     ) -> None:
         self._on_refusal, self.metrics, self.log = on_refusal, metrics, Log()
+
+    def started(self, capacity: Capacity) -> None:
+        _announce(capacity.settings.budget)
+        if self.metrics is not None:
+            self.metrics.follow(capacity)
 
     def refused(
         self, route: Route, refusal: Refusal, scope: Scope, *, enforced: bool, cause: str = ""

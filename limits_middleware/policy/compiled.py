@@ -45,6 +45,10 @@ class Route:
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
 
+    @property
+    def has_rules(self) -> bool:
+        return any(self.rules.values())
+
 
 @dataclass(frozen=True, slots=True)
 class CompiledPolicy:

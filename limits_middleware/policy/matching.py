@@ -51,10 +51,10 @@ class Match:
             if convertor and convertor[1:] not in CONVERTOR_TYPES:
                 raise unknown("convertor", convertor[1:], CONVERTOR_TYPES)
         try:
-            pattern = compile_path(path)[0]
+            compile_path(path)
         except ValueError as error:
             raise PolicyError(str(error)) from None
-        return cls(frozenset(methods) or None, path, re.compile(pattern.pattern, re.DOTALL))
+        return cls(frozenset(methods) or None, path, _pattern(path))
 
     def takes(self, method: str) -> bool:
         return self.methods is None or method in self.methods
@@ -82,6 +82,27 @@ class Match:
         return (
             f"{','.join(sorted(shared - {'HEAD'} if 'GET' in shared else shared))} /{path}".strip()
         )
+
+
+def _pattern(path: str) -> re.Pattern[str]:
+    """It matches what Starlette's does, but doesn't try each way of dividing a long path.
+
+    Where the next parameter could take whatever this one leaves, the shortest match is as good
+    as any other, so it is never revisited.
+    """
+    first, *rest = PARAM_REGEX.split(path)
+    kinds, literals = [(kind or ":str")[1:] for kind in rest[1::3]], rest[2::3]
+    pattern = re.escape(first)
+    for kind, literal, following in zip(kinds, literals, [*kinds[1:], None], strict=False):
+        regex = CONVERTOR_TYPES[kind].regex
+        in_one_segment = kind != "path" and "/" not in literal
+        if kind in ("str", "int", "path") and (
+            following == "path" or (following == "str" and in_one_segment)
+        ):
+            pattern += f"(?>{regex}?{re.escape(literal)})"
+        else:
+            pattern += f"(?:{regex}){re.escape(literal)}"
+    return re.compile(pattern + "$", re.DOTALL)
 
 
 def _shared_segments(a: list[str], b: list[str]) -> list[str] | None:
@@ -146,8 +167,9 @@ class Router(Generic[T]):
                     break
         for branch in branches:
             candidates += branch.ending
+        normal = normalise(path) if candidates else path
         for index in sorted(candidates):
             match, route = self._routes[index]
-            if match.takes(method.upper()) and match.fits(normalise(path)):
+            if match.takes(method.upper()) and match.fits(normal):
                 return route
         return self._default

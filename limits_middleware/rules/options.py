@@ -28,7 +28,8 @@ class Option:
     default: Any = None
     """The value when a policy is silent. For an amount, it is a limit's name, or None for off."""
     family: str = ""
-    """It applies only under formats that measure this: "json", "lines", "form" or "keys"."""
+    """It applies only under formats that measure this: "json", "lines", "form" or "rpc".
+    "content" is for all that look inside a body."""
     overflow: str = ""
     """What happens past it, where that is not a refusal."""
     off: int = UNLIMITED
@@ -73,6 +74,9 @@ class RouteArguments(TypedDict, total=False):
     max_parts: _Cap
     max_part_bytes: _Cap
     max_part_header_bytes: _Cap
+    max_batch: _Cap
+    max_watched_values: _Cap
+    max_tiny_members: _Cap
     idle_timeout: _Duration
     min_rate: _Cap
     oversized_lines: Literal["refuse", "skip"] | EllipsisType
@@ -107,7 +111,7 @@ class RouteSettings:
     max_number_chars: Annotated[int, Option("chars", 422, _NUMBER_TOO_LONG,
         default="DEFAULT_MAX_NUMBER_CHARS", family="json", may_be_zero=False)]
     max_key_bytes: Annotated[int, Option("bytes", 413, "has a key larger than {}",
-        default="DEFAULT_MAX_KEY_BYTES", family="keys")]
+        default="DEFAULT_MAX_KEY_BYTES", family="content")]
     max_string_bytes: Annotated[int, Option("bytes", 413, family="json")]
     max_container_items: Annotated[int, Option("items", 422, _MORE, family="json")]
     max_line: Annotated[int, Option("bytes", 413, default="DEFAULT_MAX_LINE", family="lines")]
@@ -117,6 +121,12 @@ class RouteSettings:
     max_part_bytes: Annotated[int, Option("bytes", 413, family="form")]
     max_part_header_bytes: Annotated[int, Option("bytes", 413,
         default="MAX_PART_HEADER_BYTES", family="form")]
+    max_batch: Annotated[int, Option("items", 422, _MORE, "calls",
+        default="DEFAULT_MAX_BATCH", family="rpc")]
+    max_watched_values: Annotated[int, Option("items", 422, _MORE, "values to look into",
+        default="DEFAULT_MAX_WATCHED_VALUES", family="json")]
+    max_tiny_members: Annotated[int, Option("items", 422, _MORE, "tiny compressed members",
+        default="DEFAULT_MAX_TINY_MEMBERS", family="content")]
     idle_timeout: Annotated[float, Option("seconds", 408, "stopped arriving for {}",
         default="DEFAULT_IDLE_TIMEOUT", may_be_zero=False)]
     min_rate: Annotated[int, Option("bytes/s", 408, "arrived more slowly than {}",

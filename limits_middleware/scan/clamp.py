@@ -8,14 +8,16 @@ from decimal import Decimal, InvalidOperation
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, name_of, place_of
 from limits_middleware.rules.table import Node
 
-_ZEROS_BEFORE_A_SIGN = re.compile(r"\A\s*\+?0+(?=-)")
+_ZEROS_BEFORE_A_SIGN = re.compile(r"\s*+\+?0++(?=-)")
 
 
 def read_number(text: str | bytes) -> Decimal | float | None:
     """The number that ``int()``, ``float()`` or pydantic would see in ``text``."""
     if isinstance(text, str):
         # pydantic is the most lenient: it reads "0__5", "5_e3" and "0-5".
-        text = _ZEROS_BEFORE_A_SIGN.sub("", text.replace("_", ""))
+        text = text.replace("_", "")
+        if zeros := _ZEROS_BEFORE_A_SIGN.match(text):
+            text = text[zeros.end() :]
     else:
         text = text.decode()
     try:

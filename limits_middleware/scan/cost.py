@@ -26,8 +26,23 @@ def json_cost(size: int, tally: "array[int]", values: int | None = None) -> int:
     )
 
 
-def form_cost(size: int, parts: int) -> int:
-    return 3 * size + _PART * parts
+def structure_cost(values: int, strings: int, containers: int, members: int) -> int:
+    return _VALUE * values + _STRING * strings + _CONTAINER * containers + _MEMBER * members
+
+
+def densest_cost(size: int) -> int:
+    """For text of which we know nothing: it might be all ``[],[],[]``."""
+    return raw_cost(size) + structure_cost(size // 3, 0, size // 3, 0)
+
+
+def form_cost(size: int, parts: int, file_bytes: int) -> int:
+    # A field is joined, copied and decoded. A file goes to disk, and a handler reads it once.
+    return 3 * (size - file_bytes) + file_bytes + _PART * parts
+
+
+def fields_cost(count: int) -> int:
+    """For the fields of a form that were not read one by one."""
+    return max(count, 0) * (_VALUE + _STRING + _MEMBER)
 
 
 def raw_cost(size: int) -> int:

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable
+from dataclasses import replace
 from urllib.parse import unquote_to_bytes
 
 from limits_middleware.rules.table import FREE, Node, Table
@@ -12,7 +13,8 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def unquote(data: bytes) -> bytes:
-    return unquote_to_bytes(data.replace(b"+", b" "))
+    data = data.replace(b"+", b" ")
+    return unquote_to_bytes(data) if b"%" in data else data
 
 
 class Fields:
@@ -25,7 +27,7 @@ class Fields:
         self._table, self._pointer = table, pointer
         self._root = table.nodes[table.roots.get(None, FREE)]
         self._tally = findings.new_tally(table)
-        self._decoder = _Utf8Decoder("replace")  # as apps read it: a stray byte is a character
+        self._decoder: codecs.IncrementalDecoder | None = None  # a stray byte is a character
         self._name = b""
         self._bytes = self._chars = 0
         self.node: Node = self._root
@@ -33,21 +35,29 @@ class Fields:
     def pointer(self) -> str:
         return self._pointer(self._name)
 
-    def name(self, name: bytes) -> None:
-        keys = self._root.keys
-        index = keys.get(name) or keys.get(_as_apps_read_it(name), self._root.other_key)
-        self._name, self.node = name, self._table.nodes[index]
+    def name(self, name: bytes, *, chars_are_bytes: bool = False) -> None:
+        """``chars_are_bytes`` is for a value in a charset other than UTF-8."""
+        nodes, keys, other = self._table.nodes, self._root.keys, self._root.other_key
+        node = nodes[keys.get(name, other)]
+        if keys and name not in keys and (index := keys.get(_as_some_apps_read_it(name))):
+            # It is one field to some apps and another to the rest, so the caps of both apply.
+            slots = (node.bytes_cap, nodes[index].bytes_cap)
+            node = replace(
+                nodes[index], bytes_cap=min(slots, key=lambda s: self._table.caps[s].amount)
+            )
+        self._name, self.node = name, node
         self._bytes = self._chars = 0
-        self._decoder.reset()
-        for slot in self.node.counts:
+        self._decoder = _Utf8Decoder("replace") if node.chars_cap and not chars_are_bytes else None
+        for slot in node.counts:
             self._tally[slot] += 1
             self._check(slot, self._tally[slot])
 
     def add(self, data: bytes) -> None:
         node, caps = self.node, self._table.caps
-        rooms = [(caps[slot].amount - self._tally[slot], slot) for slot in node.totals]
-        rooms.append((caps[node.bytes_cap].amount - self._bytes, node.bytes_cap))
-        room, tightest = min(rooms, key=lambda pair: pair[0])
+        room, tightest = caps[node.bytes_cap].amount - self._bytes, node.bytes_cap
+        for slot in reversed(node.totals):  # a tie goes to the first total
+            if (left := caps[slot].amount - self._tally[slot]) <= room:
+                room, tightest = left, slot
         if node.chars_cap:  # only what comes before the byte that crosses another cap
             self._count(data[:room])
         if len(data) > room:
@@ -58,13 +68,14 @@ class Fields:
 
     def end(self) -> None:
         node = self.node
-        self._count(b"", final=True)
-        for slot, measure in ((node.bytes_cap, self._bytes), (node.chars_cap, self._chars)):
-            if slot:
-                self._tally[slot] = max(self._tally[slot], measure)
+        if node.chars_cap:
+            self._count(b"", final=True)
+            self._tally[node.chars_cap] = max(self._tally[node.chars_cap], self._chars)
+        if node.bytes_cap:
+            self._tally[node.bytes_cap] = max(self._tally[node.bytes_cap], self._bytes)
 
     def _count(self, data: bytes, *, final: bool = False) -> None:
-        self._chars += len(self._decoder.decode(data, final))
+        self._chars += len(self._decoder.decode(data, final) if self._decoder else data)
         self._check(self.node.chars_cap, self._chars)
 
     def _check(self, slot: int, measure: int) -> None:
@@ -72,9 +83,10 @@ class Fields:
             raise over(self._table.caps[slot], self.pointer())
 
 
-def _as_apps_read_it(name: bytes) -> bytes:
-    """Starlette falls back on Latin-1, and Django strips a part's name."""
+def _as_some_apps_read_it(name: bytes) -> bytes:
+    """Starlette falls back on Latin-1. Django strips a part's name, and unwraps it twice."""
     try:
-        return name.decode().strip().encode()
+        text = name.decode()
     except UnicodeDecodeError:
-        return name.decode("latin-1").strip().encode()
+        text = name.decode("latin-1")
+    return text.replace("\\", "").strip(" \t\"'<>").strip().encode()

@@ -1,6 +1,5 @@
 """What a request's headers say about its body."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -10,13 +9,9 @@ from limits_middleware.rules.amounts import UNLIMITED
 RawHeaders: TypeAlias = Iterable[tuple[bytes, bytes]]
 
 MULTIPART, URLENCODED = b"multipart/form-data", b"application/x-www-form-urlencoded"
-CHARSET = re.compile(rb"(;\s*charset\s*=\s*)\"?([^\";\s]*)\"?", re.IGNORECASE)
 _MAX_DIGITS = 18  # of a length that is below UNLIMITED
-_SEMICOLON = ord(";")  # looking for a byte is far quicker than looking for bytes
 _DESCRIBING = frozenset((b"content-length", b"content-type", b"content-encoding"))
-_ONLY_UTF8 = re.compile(rb"[^;]*; ?charset=utf-8", re.IGNORECASE)
-# In these, JSON's punctuation is what we take it for.
-_READABLE_CHARSETS = ("utf-8", "utf-16", "utf-32", "ascii", "iso8859-", "cp125")
+_ONLY_UTF8_PARAMETER = re.compile(rb"[^;]*+(?:; ?charset=utf-8)?", re.IGNORECASE)
 
 
 class BodyHeaders(NamedTuple):
@@ -32,7 +27,7 @@ class BodyHeaders(NamedTuple):
         for given, value in headers:
             name = given.lower()
             if name == b"content-length":
-                length = max(length, *map(parse_length, value.split(b",")))
+                length = max(length, *map(parse_length, set(value.split(b","))))
             elif name == b"content-type":
                 types.append(value)
             elif name == b"content-encoding":
@@ -48,31 +43,26 @@ class BodyHeaders(NamedTuple):
         return self.types[0].partition(b";")[0].strip().lower() if self.types else b""
 
     @property
-    def charset_is_readable(self) -> bool:
-        """False for the likes of UTF-7, in which an app could see other JSON than we do."""
-        for _, charset in CHARSET.findall(b";".join(self.types)):
-            try:
-                name = codecs.lookup(charset[:40].decode("latin-1")).name
-            except (LookupError, ValueError):
-                continue  # nor could the app decode by it
-            if not name.startswith(_READABLE_CHARSETS):
-                return False
-        return True
+    def names_a_boundary(self) -> bool:
+        """Litestar reads such a body as multipart, whatever its media type."""
+        return any(b"boundary" in value.partition(b";")[2].lower() for value in self.types)
 
 
 def declares_little(headers: list[tuple[bytes, bytes]], size: int, /) -> bool:
-    """A quick look: at most ``size`` bytes, if a length is given, and nothing to decode."""
+    """A quick look: any declared length is at most ``size``, nothing is coded, it is no form."""
     for given, value in headers:
         if (name := given.lower()) not in _DESCRIBING:
             continue
         if name == b"content-length":
             if len(value) > _MAX_DIGITS or not value.isdigit() or int(value) > size:
                 return False
-        elif name == b"content-encoding" or (
-            _SEMICOLON in value and not _ONLY_UTF8.fullmatch(value)
-        ):
+        elif name == b"content-encoding" or not _is_plain_type(value.lower()):
             return False
     return True
+
+
+def _is_plain_type(value: bytes) -> bool:
+    return b"form-" not in value and _ONLY_UTF8_PARAMETER.fullmatch(value) is not None
 
 
 def parse_length(value: bytes) -> int:

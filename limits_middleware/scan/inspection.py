@@ -1,15 +1,14 @@
 """The inspection of one request, whichever way it came in.
 
-An inspection starts out READING, and moves only forward:
+An inspection only ever moves down this list of states:
 
-    READING ──── a lenient format can't read on ────> COUNTING
-       │                                                 │
-       ├── a refusal, with the caller unknown ──> FINDING_ID
-       │                                                 │
-       └── the end of the body, or a refusal ─────────> DONE
+    READING      its reader measures each piece
+    COUNTING     a lenient format has nothing more to read, so only max_body applies
+    FINDING_ID   it has been refused, and reads on only to learn whom to reply to
+    DONE         the body has ended, or there is nothing more to learn
 
-The caller takes every step of ``feed`` and ``finish``, in order, and then asks for the
-verdict. Nothing is raised. The verdict depends on the bytes alone, never on their chunking.
+The caller takes every step of ``begin``, ``feed`` and ``finish``, in order, and then asks for
+the verdict. Nothing is raised. The verdict depends on the bytes alone, never on their chunking.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,7 +23,17 @@ from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Plan, Reader
 from limits_middleware.scan.problems import is_unreadable
 from limits_middleware.scan.query import check_query
-from limits_middleware.scan.steps import DISCARD, PAUSE, REPLAY, Forward, Park, Reserve, Step
+from limits_middleware.scan.steps import (
+    DISCARD,
+    PAUSE,
+    REPLAY,
+    STEP_BYTES,
+    Forward,
+    Park,
+    Reserve,
+    Signal,
+    Step,
+)
 from limits_middleware.scan.verdict import Findings, Verdict
 
 
@@ -55,18 +64,22 @@ class Inspection:
             if call is None
             else Json(plan, findings, headers, call)
         )
+        # An app that ignores Content-Encoding parses the bytes as they were sent.
+        has_two_readings = headers.encoding and plan.format.inflates and not self._strict
+        self._as_sent = plan.format.reader(plan, findings, headers) if has_two_readings else None
         self._parked = self._reserved = 0
-        self._replayed = b""
-        self._query: bytes | None = None
+        self._replayed, self._query = b"", query
         if headers.length > plan.settings.max_body:
             self._refuse(past("max_body", plan.settings.max_body))
-        elif query and plan.query is not None:
-            try:
-                self._query = check_query(plan.query, findings, query)
-            except LimitExceeded as error:
-                self._refuse(error.refusal)
+
+    def begin(self) -> Iterator[Step]:
+        """Check what comes before the body."""
+        if self._query and self._plan.query is not None and self.state is READING:
+            yield from self._read(check_query(self._plan.query, self._findings, self._query))
 
     def feed(self, chunk: bytes) -> Iterator[Step]:
+        if self._as_sent is not None:
+            return self._feed_both(self._as_sent, chunk)
         return self._take(self._decoder.feed(chunk), None if self._strict else chunk)
 
     def finish(self) -> Iterator[Step]:
@@ -74,7 +87,9 @@ class Inspection:
             yield from self._take(self._decoder.finish())
         if self.state is READING and not self._decoder.is_empty:
             yield from self._read(self._reader.finish())
-        self._end()
+        if self.state is READING and self._as_sent is not None and self._decoder.received:
+            yield from self._read(self._as_sent.finish())
+        self.stop()
 
     def replay(self, data: bytes) -> None:
         """The answer to a REPLAY step."""
@@ -85,13 +100,21 @@ class Inspection:
         if self.state is not DONE and self._reader.seeks_caller:
             self.state = FINDING_ID
         else:
-            self._end()
+            self.stop()
+
+    def stop(self) -> None:
+        """Read no further, and free the decoder."""
+        self.state = DONE
+        self._decoder.stop()
 
     def verdict(self) -> Verdict:
         findings, decoder = self._findings, self._decoder
         recoded = decoder.transcoded or (self._strict and decoder.was_compressed)
+        cost = self._reader.cost(decoder.size)
+        if self._as_sent is not None:
+            cost = max(cost, self._as_sent.cost(decoder.received))
         return Verdict(
-            cost=int(self._reader.cost(decoder.size) * self._plan.settings.cost_factor),
+            cost=int(cost * self._plan.settings.cost_factor),
             size=decoder.size,
             tallies=tuple(findings.tallies),
             refusal=self.refusal,
@@ -99,31 +122,44 @@ class Inspection:
             clamped=MappingProxyType(findings.clamped),
             skipped=tuple(findings.skipped),
             skip_count=findings.skip_count,
-            query=self._query,
+            query=findings.query,
             rewritten=findings.rewritten or recoded,
             transcoded=decoder.transcoded,
         )
+
+    def _feed_both(self, as_sent: Reader, chunk: bytes) -> Iterator[Step]:
+        for start in range(0, len(chunk), STEP_BYTES):
+            piece = chunk[start : start + STEP_BYTES]
+            if self.state is READING:
+                room = self._plan.settings.max_body - self._decoder.received
+                yield from self._read(as_sent.feed(piece[:room]))
+            yield from self._take(self._decoder.feed(piece), piece)
 
     def _take(self, decoded: Iterable[Decoded], as_sent: bytes | None = None) -> Iterator[Step]:
         """Do with the decoder's output what the state calls for, then forward ``as_sent``."""
         decoder, reader = self._decoder, self._reader
         for data in decoded:
             if isinstance(data, Refusal):
-                if self.state is READING and not is_unreadable(data):
+                if self.state is READING and data.rule == "max_body":
                     yield from self._read(reader.cut_off())
-                self._fail(data)
+                self._refuse(data)
+            elif isinstance(data, Signal):
+                pass
             elif self.state is READING and data:
                 yield from self._read(reader.feed(data))
             elif self.state is FINDING_ID:
                 yield from reader.seek_caller(data)
                 too_far = decoder.size > self._plan.settings.max_body + self._plan.max_drain
                 if too_far or not reader.seeks_caller:
-                    self._end()
+                    self.stop()
             if self.state is DONE:
                 return
-            if decoder.was_compressed:
-                growth, self._reserved = decoder.window - self._reserved, decoder.window
-                yield Reserve(growth) if growth > 0 else PAUSE
+            if decoder.was_compressed or self._findings.listed:
+                needed, reserved = decoder.memory + self._findings.memory, self._reserved
+                self._reserved = needed
+                yield PAUSE if needed == reserved else Reserve(needed)
+                if self.state is DONE:
+                    return
         if as_sent and self.state is not DONE:
             yield Forward(as_sent)
 
@@ -160,16 +196,12 @@ class Inspection:
         self.refusal = self.refusal or refusal
         self.abandon()
 
-    def _end(self) -> None:
-        self.state = DONE
-        self._decoder.stop()
-
 
 def inspect_whole(inspection: Inspection, chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Run an inspection up to its first refusal, using memory freely. Yields the app's body."""
     parked = bytearray()
-    for chunk in chain(chunks, [None]):
-        for step in inspection.finish() if chunk is None else inspection.feed(chunk):
+    for steps in chain([inspection.begin()], map(inspection.feed, chunks), [inspection.finish()]):
+        for step in steps:
             if isinstance(step, Forward):
                 yield step.data
             elif isinstance(step, Park):

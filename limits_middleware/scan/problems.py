@@ -15,8 +15,8 @@ def not_json(offset: int, *, cut_short: bool) -> LimitExceeded:
     return malformed(f"The body is not valid JSON: {cause} byte {offset}.", offset)
 
 
-def unreadable_encoding(detail: str) -> LimitExceeded:
-    return LimitExceeded(Refusal(415, detail, "encoding"))
+def unreadable_encoding(detail: str, *headers: tuple[str, str]) -> LimitExceeded:
+    return LimitExceeded(Refusal(415, detail, "encoding", headers=headers))
 
 
 def is_unreadable(refusal: Refusal) -> bool:

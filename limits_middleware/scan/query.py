@@ -1,32 +1,39 @@
 """The query string, measured like a form and then clamped."""
 
+import re
+from collections.abc import Iterator
+
 from limits_middleware.refusal import clip
 from limits_middleware.rules.table import Table
 from limits_middleware.scan.clamp import clamp
 from limits_middleware.scan.fields import Fields, unquote
+from limits_middleware.scan.steps import EVENTS_PER_STEP, PAUSE, Step
 from limits_middleware.scan.verdict import Findings
 
+_PAIR = re.compile(rb"[^&]+")
 _NAME_SHOWN = 64
 
 
-def check_query(table: Table, findings: Findings, query: bytes) -> bytes | None:
-    """The query string with clamps applied, or None if it stays. Raises LimitExceeded."""
-    fields = Fields(table, findings, _pointer)
-    pairs = query.split(b"&")
-    for index, pair in enumerate(pairs):
-        if not pair:
-            continue
-        name, _, written = pair.partition(b"=")
+def check_query(table: Table, findings: Findings, query: bytes) -> Iterator[Step]:
+    """Raises LimitExceeded. If a clamp changes the query, the new one goes into ``findings``."""
+    fields, rewritten, copied = Fields(table, findings, _pointer), bytearray(), 0
+    for count, pair in enumerate(_PAIR.finditer(query), 1):
+        name, _, written = pair[0].partition(b"=")
         value = unquote(written)
         fields.name(unquote(name))
-        fields.add(value)
-        fields.end()
-        if fields.node.watched:
+        if value:
+            fields.add(value)
+            fields.end()
+        if value and fields.node.watched:
             bound = clamp(value.decode("utf-8", "replace"), fields.node, fields.pointer)
             if bound is not None:
-                pairs[index] = b"%b=%d" % (name, bound)
+                rewritten += b"%b%b=%d" % (query[copied : pair.start()], name, bound)
+                copied = pair.end()
                 findings.note_clamp(fields.pointer(), bound)
-    return b"&".join(pairs) if findings.clamped else None
+        if count % EVENTS_PER_STEP == 0:
+            yield PAUSE
+    if copied:
+        findings.query = bytes(rewritten) + query[copied:]
 
 
 def _pointer(name: bytes) -> str:

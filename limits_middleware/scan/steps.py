@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 STEP_BYTES = 64 * 1024
 """The most that is scanned between two steps."""
+EVENTS_PER_STEP = 128
+"""The most values that Python looks at between two steps."""
 
 
 @dataclass(slots=True)
@@ -24,7 +26,7 @@ class Park:
 
 @dataclass(slots=True)
 class Reserve:
-    """The decoder needs ``size`` more bytes of memory for its window."""
+    """From here on, the inspection itself needs ``size`` bytes of memory, in all."""
 
     size: int
 

@@ -10,6 +10,7 @@ from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.table import Cap, Table
 
 _MAX_LISTED = 10_000  # clamps, and skipped lines
+_ENTRY_BYTES = 300
 
 
 class SkippedLine(NamedTuple):
@@ -27,6 +28,8 @@ class Caller(NamedTuple):
 
     id: str | int | float | None = None
     is_tool_call: bool = False
+    wants_no_reply: bool = False
+    """It sent a notification, or a response of its own."""
 
 
 class Verdict(NamedTuple):
@@ -63,8 +66,14 @@ class Findings:
         self.tallies: list[tuple[Sequence[Cap], Sequence[int]]] = []
         self.clamped: dict[str, int] = {}
         self.skipped: list[SkippedLine] = []
-        self.skip_count = 0
+        self.skip_count = self.listed = self.watched = 0
         self.rewritten = False
+        self.query: bytes | None = None
+
+    @property
+    def memory(self) -> int:
+        """What the lists take, counted by the hundred entries, so that a few cost nothing."""
+        return self.listed // 100 * 100 * _ENTRY_BYTES
 
     def new_tally(self, table: Table) -> "array[int]":
         self.tallies.append((table.caps, tally := table.new_tally()))
@@ -75,10 +84,12 @@ class Findings:
 
     def note_clamp(self, pointer: str, value: int) -> None:
         if len(self.clamped) < _MAX_LISTED:
+            self.listed += pointer not in self.clamped
             self.clamped[pointer] = value
 
     def note_skip(self, line: SkippedLine) -> None:
         self.skip_count += 1
         self.rewritten = True
         if len(self.skipped) < _MAX_LISTED:
+            self.listed += 1
             self.skipped.append(line)

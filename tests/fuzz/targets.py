@@ -6,6 +6,7 @@ import io
 import json
 import random
 import warnings
+from time import process_time
 
 from limits_middleware import LimitExceeded, Policy, PolicyError, RoutePolicy, Rule, read_batches
 from limits_middleware.scan.headers import BodyHeaders
@@ -43,7 +44,11 @@ STAGES = [
         PART,
     ),
     (route(max_depth=3, max_parts=3), URLENCODED, b" [[1]]"),
+    (route(max_part_bytes=9), BodyHeaders(types=(b"multipart/form-data; boundary=x",)), PART),
+    (route(max_depth=3), BodyHeaders(encoding=b"deflate"), b"[[1]]"),
 ]
+ROOMY = [policy.merge(route(max_body=None)) for policy, _, _ in STAGES]
+SLOW_SECONDS = 0.02
 BATCH_LIMITS = Policy(limits={"MAX_JSONL_LINE_BYTES": 30, "MAX_BATCH_EVENTS": 2}).limits
 QUERY = route(query=FORM | {"n": Rule(clamp_max=5)})
 
@@ -70,6 +75,26 @@ def stages(variant, size, body):
     assert outcomes[0] == outcomes[1], outcomes
 
 
+def growth(variant, size, body):
+    """Flags a slow input: repeat a stretch of it, in the body or a header, and watch the time."""
+
+    def seconds(times):
+        text = body[:at] + body[at : at + 1 + size % 8] * times + body[at:]
+        in_header = variant // len(STAGES) % 4 == 0
+        given = headers._replace(types=(b"".join(headers.types) + text,)) if in_header else headers
+        started = process_time()
+        list(inspect_whole(Inspection(plan, given), [sample if in_header else text]))
+        return process_time() - started
+
+    _, headers, sample = STAGES[variant % len(STAGES)]
+    plan, at = ROOMY[variant % len(STAGES)].compiled.routes[0].plan, size * len(body) // 80
+    if seconds(800) > SLOW_SECONDS:
+        less, more = (min(seconds(times) for _ in range(3)) for times in (80, 800))
+        assert more < SLOW_SECONDS or more < 30 * less, (
+            f"slow input: {less:.4f} s, then {more:.4f} s"
+        )
+
+
 def batches(variant, size, body):
     with contextlib.suppress(LimitExceeded):
         found = list(read_batches(io.BytesIO(body), growing=True, limits=BATCH_LIMITS))
@@ -88,7 +113,7 @@ def policy_text(variant, size, body):
         builders[variant % len(builders)]()
 
 
-TARGETS = [scanners] * 7 + [stages] * 7 + [batches, policy_text]
+TARGETS = [scanners] * 7 + [stages] * 6 + [growth, batches, policy_text]
 
 
 def run(data):
@@ -102,6 +127,7 @@ def seeds():
         yield bytes([0, variant, variant]) + samples.document(rng)
     for variant, (_, _, body) in enumerate(STAGES):
         yield bytes([7, variant, 0]) + body
+        yield bytes([13, variant, 40]) + body
     yield bytes([14, 0, 0]) + b'{"a":1}\r\n\n[\n'
     for variant, text in enumerate([b'a[*].["b.c"]', b"1.5 MiB", b"GET /{a:path}", b"n=9&a=%41"]):
         yield bytes([15, variant, 0]) + text

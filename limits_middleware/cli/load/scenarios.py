@@ -24,7 +24,7 @@ from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import CLAMPS
 from limits_middleware.rules.paths import Path, Wildcard
 from limits_middleware.rules.rule import BoundRule
-from limits_middleware.scan.headers import MULTIPART, BodyHeaders
+from limits_middleware.scan.headers import MULTIPART, URLENCODED, BodyHeaders
 from limits_middleware.scan.inspection import Inspection, inspect_whole
 
 _LARGEST_PAYLOAD = 2**31
@@ -128,12 +128,9 @@ class Planner:
 
     def _add_unfinished(self) -> None:
         base = replace(self._base, body=make.Repeat(b" ", min(self._settings.max_body, 2**20)))
-        if self._format.flat:
-            base = replace(
-                base,
-                content_type=b"application/x-www-form-urlencoded",
-                body=Repeat(b"&", size_of(base.body)),
-            )
+        if self._format.flat:  # spaces would be a field, or no multipart at all
+            filler = b"&" if self._format.media_type == URLENCODED else b"\n"
+            base = replace(base, body=Repeat(filler, size_of(base.body)))
         self.scenarios.append(
             replace(base, name=f"{base.name}: an abandoned body", kind="abandoned")
         )
@@ -197,7 +194,7 @@ class Planner:
                     self._base, query="&".join(f"{quote(name)}={value}" for value in values)
                 )
         elif self._format.flat:
-            yield replace(self._base, body=make.form(name, make.text(size), count, make.text(last)))
+            yield self._form(name, make.text(size), count, make.text(last))
         elif option == "max_items":
             for value in (make.array(b"0", amount), at_path((Wildcard.KEY,), b"0", amount)):
                 yield self._json(group, at_path(rule.path, value))
@@ -215,17 +212,18 @@ class Planner:
 
     def _for_settings(self) -> dict[str, Callable[[int], Iterable[Scenario]]]:
         base, families = self._base, self._format.families
-        multipart = replace(base, content_type=_MULTIPART)
         forms: dict[str, Callable[[int], Iterable[Scenario]]] = {
-            "max_parts": lambda n: [replace(multipart, body=make.form("_", b"", n))],
-            "max_part_bytes": lambda n: [replace(multipart, body=make.form("_", make.text(n)))],
+            "max_parts": lambda n: [self._form("_", b"", n, b"")],
+            "max_part_bytes": lambda n: [self._form("_", b"", 1, make.text(n))],
         }
         if not families:
             return {"max_body": lambda n: [replace(base, body=make.text(n))]}
-        if self._format.flat:  # what follows the last part counts towards the body alone
-            empty = make.form("_", b"")
+        if self._format.flat:  # what follows the last field counts towards the body alone
+            empty = self._form("_", b"", 1, b"").body
             return forms | {
-                "max_body": lambda n: [replace(base, body=(empty, make.text(n - size_of(empty))))]
+                "max_body": lambda n: [
+                    replace(base, body=(empty, Repeat(b"&", n - size_of(empty))))
+                ]
             }
         padding = (
             b"\n" if "lines" in families and self._settings.oversized_lines == "refuse" else b" "
@@ -249,6 +247,15 @@ class Planner:
             if self._settings.oversized_lines == "refuse":
                 builders["max_line"] = lambda n: [self._padded(b"{}", n, b" ")]
         return builders | (forms if "form" in families else {})
+
+    def _form(self, name: str, value: Payload, count: int, last: Payload) -> Scenario:
+        if self._format.media_type != URLENCODED:
+            return replace(
+                self._base, content_type=_MULTIPART, body=make.form(name, value, count, last)
+            )
+        head = quote(name).encode() + b"="
+        body = (Repeat((head, value, b"&"), count - 1), head, last, b"&") if count else b""
+        return replace(self._base, body=body)
 
     def _padded(self, root: bytes, size: int, padding: bytes) -> Scenario:
         scenario = self._json("", root)

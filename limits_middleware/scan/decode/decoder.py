@@ -1,34 +1,44 @@
 """One body's way from the wire to its reader."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from limits_middleware.refusal import LimitExceeded, Refusal, past
-from limits_middleware.scan.decode.inflate import Inflater, inflater_for
+from limits_middleware.scan.decode.charsets import are_readable, charsets_in
+from limits_middleware.scan.decode.inflate import (
+    Inflater,
+    OutOfBounds,
+    inflater_for,
+    names_a_known_coding,
+)
 from limits_middleware.scan.decode.transcode import Transcoder
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.problems import unreadable_encoding
-from limits_middleware.scan.steps import STEP_BYTES
+from limits_middleware.scan.steps import PAUSE, STEP_BYTES, Signal
 
-Decoded: TypeAlias = bytes | Refusal
+Decoded: TypeAlias = bytes | Refusal | Signal
+
+_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
 class Decoder:
     """Yields decoded pieces, with a Refusal among them at the byte that crosses max_body.
 
-    It can go on after that, since an RPC's id may come later. Where it can't decode, it
-    yields a Refusal too, and then stops: from there on it only counts.
+    It can go on after that, since an RPC's id may come later. Where it can't decode, it stops,
+    and from there on only counts. A strict format gets a Refusal for that; a lenient one only
+    if the body really is compressed. Before its ``memory`` is first used, it yields PAUSE.
     """
 
     def __init__(self, plan: Plan, headers: BodyHeaders) -> None:
-        self.received = self.inflated = 0
+        self.received = self.inflated = self._first_byte = 0
         self.was_compressed = self._is_plain = False
-        self._format, self._headers = plan.format, headers
-        self._max_body = plan.settings.max_body
+        self.stopped = not plan.format.inflates
+        self._plan, self._headers, self._max_body = plan, headers, plan.settings.max_body
         self._inflater: Inflater | None = None
         self._transcoder = Transcoder() if plan.format.transcodes else None
-        self._stopped = not plan.format.inflates
+        self._unless_text: Refusal | None = None
 
     @property
     def size(self) -> int:
@@ -43,12 +53,12 @@ class Decoder:
         return self._transcoder is not None and self._transcoder.active
 
     @property
-    def window(self) -> int:
-        """The memory in which the inflater keeps its own output."""
-        return min(self._inflater.window, self.inflated) if self._inflater else 0
+    def memory(self) -> int:
+        """What the inflater may take for its next piece."""
+        return self._inflater.memory(self._first_byte, self.inflated) if self._inflater else 0
 
     def stop(self) -> None:
-        self._stopped, self._is_plain, self._inflater = True, False, None
+        self.stopped, self._is_plain, self._inflater = True, False, None
 
     def feed(self, chunk: bytes) -> Iterable[Decoded]:
         if self._is_plain and len(chunk) <= min(self._max_body - self.received, STEP_BYTES):
@@ -69,31 +79,42 @@ class Decoder:
             at += len(piece)
             self.received += len(piece)
             yield from self._decode(piece)
+            if self._unless_text is not None and _NOT_TEXT.search(piece):
+                yield self._unless_text
 
     def _decode(self, piece: bytes, *, final: bool = False) -> Iterator[Decoded]:
-        if self._stopped or not self.received:  # an empty body passes, whatever its headers say
+        if self.stopped or not self.received:  # an empty body passes, whatever its headers say
             return
         try:
             if self.received == len(piece):
-                self._start()
+                self._start(piece)
+                yield PAUSE
             text, inflater = self._transcoder, self._inflater
             if inflater is not None and final:
                 inflater.finish()
             for data in self._inflate(inflater, piece) if inflater and piece else [piece]:
-                if text is None or isinstance(data, Refusal):
+                if text is None or not isinstance(data, bytes):
                     yield data
                 else:
                     yield text.feed(data, final=final)
                     text.check()
-            self._is_plain = not (self._stopped or inflater) and (text is None or text.is_utf8)
+            self._is_plain = not (self.stopped or inflater) and (text is None or text.is_utf8)
         except LimitExceeded as error:
             self.stop()
-            yield error.refusal
+            if self._plan.format.strict or isinstance(error, OutOfBounds):
+                yield error.refusal
+            elif not self.was_compressed and names_a_known_coding(self._headers.encoding):
+                self._unless_text = error.refusal  # the app may undo what we couldn't
 
-    def _start(self) -> None:
-        self._inflater = inflater_for(self._headers.encoding, self._most_to_inflate)
-        self.was_compressed = self._inflater is not None
-        if self._format.strict and not self._headers.charset_is_readable:
+    def _start(self, piece: bytes) -> None:
+        headers, format = self._headers, self._plan.format
+        if headers.encoding:
+            most_tiny = self._plan.settings.max_tiny_members
+            self._inflater = inflater_for(headers.encoding, self._most_to_inflate, most_tiny)
+            self.was_compressed, self._first_byte = self._inflater is not None, piece[0]
+        if format.strict and not are_readable(
+            charsets_in(headers.types), may_be_wide=format.transcodes
+        ):
             raise unreadable_encoding("The body's charset is not supported. Send UTF-8.")
 
     def _most_to_inflate(self) -> int:

@@ -15,6 +15,8 @@ FORMATS: dict[str, Format] = {
         "json",  # of the formats that apply a group of rules, the first is the one it implies
         "jsonl",
         "form",
+        "multipart",
+        "urlencoded",
         "raw",
         "mcp",
         "jsonrpc",

@@ -1,19 +1,18 @@
-"""``form``: multipart where the Content-Type says so, and urlencoded otherwise."""
+"""``form``: multipart where the Content-Type suggests that, and urlencoded otherwise."""
 
-from limits_middleware.scan.formats.urlencoded import Urlencoded
+from dataclasses import replace
+
+from limits_middleware.scan.formats import multipart, urlencoded
+from limits_middleware.scan.formats.parts import FormReader
 from limits_middleware.scan.headers import MULTIPART, BodyHeaders
-from limits_middleware.scan.plan import Format, Plan, Reader
+from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.verdict import Findings
 
-FAMILIES = frozenset({"form", "keys"})
+
+def reader(plan: Plan, findings: Findings, headers: BodyHeaders) -> FormReader:
+    if headers.media_type == MULTIPART or headers.names_a_boundary:
+        return multipart.Multipart(plan, findings, headers)
+    return urlencoded.Urlencoded(plan, findings, headers)
 
 
-def reader(plan: Plan, findings: Findings, headers: BodyHeaders) -> Reader:
-    if headers.media_type != MULTIPART:
-        return Urlencoded(plan, findings, headers)
-    from limits_middleware.scan.formats.multipart import Multipart  # most services never need it
-
-    return Multipart(plan, findings, headers)
-
-
-FORMAT = Format(reader, FAMILIES, "fields", media_type=MULTIPART, transcodes=False, flat=True)
+FORMAT = replace(multipart.FORMAT, reader=reader)

@@ -6,10 +6,10 @@ from limits_middleware.scan.cost import json_cost
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.json.document import Document
 from limits_middleware.scan.plan import Format, Plan, Reader
-from limits_middleware.scan.steps import Forward, Step
+from limits_middleware.scan.steps import Step
 from limits_middleware.scan.verdict import Findings
 
-FAMILIES = frozenset({"json", "keys"})
+FAMILIES = frozenset({"json", "content"})
 
 
 class Json(Reader):
@@ -22,10 +22,10 @@ class Json(Reader):
         self.document = Document(plan, findings, self.tally, plan.json.roots.get(call, plan.root))
 
     def feed(self, data: bytes) -> Iterator[Step]:
-        yield Forward(self.document.check(data))
+        return self.document.feed(data)
 
     def finish(self) -> Iterator[Step]:
-        yield Forward(self.document.end())
+        return self.document.finish()
 
     def cost(self, size: int) -> int:
         return json_cost(size, self.tally)

@@ -104,7 +104,7 @@ class Lines(Reader):
                 yield REPLAY
             yield from self.replay(data)
         if line_end is not None:
-            yield Forward(self._end_line(line_end))
+            yield from self._end_line(line_end)
 
     def replay(self, data: bytes) -> Iterator[Step]:
         bom = self._bom.found if data and not self._scanned else b""
@@ -119,11 +119,12 @@ class Lines(Reader):
                 return
             self._start_record()
         assert self._document is not None
+        if bom or space:
+            yield Forward(bom + space)
         try:
-            checked = self._document.check(data)
+            yield from self._document.feed(data)
         except LimitExceeded as error:
             raise self._placed(error) from None
-        yield Forward(bom + space + checked)
 
     def _start_record(self) -> None:
         self._records += 1
@@ -134,7 +135,7 @@ class Lines(Reader):
             self._plan, self._findings, self._tally, self._plan.root, bom=False
         )
 
-    def _end_line(self, line_end: bytes) -> bytes:
+    def _end_line(self, line_end: bytes) -> Iterator[Step]:
         size = len(self._bom.found) + self._length + len(line_end)
         if self._length > self._max_line:
             reason = self._too_long().detail
@@ -143,7 +144,7 @@ class Lines(Reader):
             line_end = b""
         elif self._document is not None:
             try:
-                line_end = self._document.end() + line_end
+                yield from self._document.finish()
             except LimitExceeded as error:
                 raise self._placed(error) from None
             tally = self._tally
@@ -155,8 +156,9 @@ class Lines(Reader):
             line_end = self._bom.found + line_end
         self._line += 1
         self._offset += size
+        self._findings.watched = 0
         self._start_line()
-        return line_end
+        yield Forward(line_end)
 
     def _too_long(self) -> Refusal:
         refusal = past("max_line", self._max_line, subject=f"Line {self._line}")

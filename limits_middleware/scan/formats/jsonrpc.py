@@ -7,6 +7,7 @@ arrives meanwhile is parked, and checked once the rules have been chosen.
 
 from collections.abc import Iterator
 
+from limits_middleware.refusal import LimitExceeded
 from limits_middleware.rules.table import FREE
 from limits_middleware.scan.clamp import read_number
 from limits_middleware.scan.cost import json_cost
@@ -15,11 +16,8 @@ from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.json.document import Document, Path
 from limits_middleware.scan.json.envelope import Call, Envelope
 from limits_middleware.scan.plan import Format, Plan, Reader
-from limits_middleware.scan.problems import malformed
-from limits_middleware.scan.steps import PAUSE, REPLAY, Forward, Park, Step
+from limits_middleware.scan.steps import REPLAY, Park, Step
 from limits_middleware.scan.verdict import Caller, Findings
-
-_ENVELOPE_STEP = 8192  # a batch of tiny members costs far more per byte than a document
 
 
 class Rpc(Reader):
@@ -30,12 +28,18 @@ class Rpc(Reader):
     ) -> None:
         self._roots, self._mcp = plan.json.roots, mcp
         longest = max((len(name.encode()) for name in self._roots if name), default=0)
-        self._envelope = Envelope(mcp=mcp, max_depth=plan.settings.max_depth, longest_name=longest)
+        self._envelope = Envelope(
+            mcp=mcp,
+            max_depth=plan.settings.max_depth,
+            max_batch=plan.settings.max_batch,
+            longest_name=longest,
+        )
         self._tally = findings.new_tally(plan.json)
         self._document = Document(plan, findings, self._tally, FREE)
         self._document.locate = self._from_arguments
         # The server rejects a call whose argument no longer matches the header that repeats it.
-        self._document.is_fixed = set(map(read_number, headers.mirrored)).__contains__
+        mirrored = {float(n) for n in map(read_number, headers.mirrored) if n is not None}
+        self._document.is_fixed = lambda number: float(number) in mirrored
         self._checked = 0
         self._waiting = self._out_of_time = False
 
@@ -55,10 +59,7 @@ class Rpc(Reader):
         yield from [Park(data)] if self._waiting else self.replay(data)
 
     def seek_caller(self, data: bytes) -> Iterator[Step]:
-        step = _ENVELOPE_STEP if self._envelope.batch or not self._checked else len(data) or 1
-        for start in range(0, len(data), step):
-            self._envelope.feed(data[start : start + step])
-            yield PAUSE
+        return self._envelope.feed(data)
 
     def cut_off(self) -> Iterator[Step]:
         self._out_of_time = True  # no name will come, so the route's settings alone apply
@@ -66,7 +67,7 @@ class Rpc(Reader):
 
     def finish(self) -> Iterator[Step]:
         yield from self.cut_off()
-        yield Forward(self._document.end())
+        yield from self._document.finish()
 
     def cost(self, size: int) -> int:
         return json_cost(size, self._tally)
@@ -74,17 +75,17 @@ class Rpc(Reader):
     def replay(self, data: bytes) -> Iterator[Step]:
         marks, base, at = self._envelope.marks, self._checked, 0
         while marks and (cut := marks[0].offset - base) < len(data):
-            yield Forward(self._document.check(data[at:cut]))
+            yield from self._document.feed(data[at:cut])
             self._checked, at, mark = base + cut, cut, marks[0]
-            if mark.repeated:
-                raise malformed(f'The message has more than one "{mark.repeated}".', mark.offset)
+            if mark.refusal is not None:
+                raise LimitExceeded(mark.refusal)
             if not self._can_choose(mark.call):
                 self._waiting = True
                 yield Park(data[at:])
                 return
             self._document.scanner.jump(self._root_for(marks.popleft().call))
         self._checked = base + len(data)
-        yield Forward(self._document.check(data[at:]))
+        yield from self._document.feed(data[at:])
 
     def _can_choose(self, call: Call) -> bool:
         return self._out_of_time or self._envelope.settled(call)
@@ -100,4 +101,4 @@ class Rpc(Reader):
         return inside[len(prefix) :] if inside[: len(prefix)] == prefix else path
 
 
-FORMAT = Format(Rpc, FAMILIES, "methods", dialect="jsonrpc")
+FORMAT = Format(Rpc, FAMILIES | {"rpc"}, "methods", dialect="jsonrpc")

@@ -1,105 +1,139 @@
-"""multipart/form-data, through python-multipart's streaming parser."""
+"""``multipart``: multipart/form-data, but only such as every mainstream parser reads alike.
 
-import logging
-import re
+Django starts a part wherever the boundary occurs, and looks for fields before the first and
+after the last; others don't. So we cut the body at every occurrence too, and then demand that
+each stands where the standard puts it. No library reads so strictly, or in linear time.
+"""
+
 from collections.abc import Iterator
-from functools import partial
-
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from enum import Enum, auto
 
 from limits_middleware.rules.table import Cap
-from limits_middleware.scan.formats.parts import FormReader
-from limits_middleware.scan.problems import malformed, over
+from limits_middleware.scan.formats.part_headers import Part, read_boundary, read_part
+from limits_middleware.scan.formats.parts import FAMILIES, FormReader
+from limits_middleware.scan.headers import MULTIPART
+from limits_middleware.scan.plan import Format
+from limits_middleware.scan.problems import malformed, over, unreadable_encoding
 from limits_middleware.scan.steps import PAUSE, Step
 
-_QUOTED = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
-_NAME_PARAMETER = re.compile(rb";\s*name(\*[^=;]*)?\s*=", re.IGNORECASE)
+_CRLF, _BLANK_LINE, _DASHES = b"\r\n", b"\r\n\r\n", b"--"
+_HEADER_FRAME = len(b"\r\n: \r\n\r\n")  # what max_part_header_bytes doesn't count
 
-# The parser logs the bytes that it trips on. A refusal is logged once, without them.
-_SILENT = logging.Logger("limits_middleware.multipart", logging.CRITICAL)
+
+class _Place(Enum):
+    PREAMBLE = auto()
+    HEADERS = auto()
+    VALUE = auto()
+    EPILOGUE = auto()
 
 
 class Multipart(FormReader):
-    _parser: MultipartParser | None = None
-    _header_bytes = _offset = _delimiters = 0
-    _tail = _delimiter = b""
-    _ended = False
+    _place = _Place.PREAMBLE
+    _delimiter = _rival = b""
+    _tail = b""  # the end of the last piece, which may be the start of a delimiter
+    _offset = 0  # of the tail
+    _block = b""  # the headers so far
+    _is_file = False
 
-    def _start(self) -> MultipartParser:
-        most = self.plan.settings.max_part_header_bytes
-        self._header, self._value = bytearray(), bytearray()
-        try:
-            boundary = parse_options_header(self.headers.types[0])[1].get(b"boundary", b"")
-            parser = MultipartParser(
-                boundary,
-                {
-                    "on_part_begin": self._on_part_begin,
-                    "on_header_field": partial(self._on_header_text, self._header),
-                    "on_header_value": partial(self._on_header_text, self._value),
-                    "on_header_end": self._on_header_end,
-                    "on_headers_finished": self._on_headers_finished,
-                    "on_part_data": lambda data, start, end: self.fields.add(data[start:end]),
-                    "on_part_end": self.fields.end,
-                    "on_end": self._on_end,
-                },
-                # Ours is the cap that speaks; these only back it up.
-                max_header_count=most + 1,
-                max_header_size=most + (1 << 20),
-            )
-        except (FormParserError, ValueError):
-            boundary = b""
-        if not boundary:
+    def start(self) -> None:
+        super().start()
+        if self.headers.media_type != MULTIPART and self.plan.format.strict:
+            raise unreadable_encoding(f"This form must be sent as {MULTIPART.decode()}.")
+        if (boundary := read_boundary(self.headers.types[0])) is None:
             raise malformed("The form's Content-Type has no usable boundary.")
-        parser.logger, self._delimiter = _SILENT, b"--" + boundary
-        return parser
+        if not boundary.is_clear:
+            self.doubt("The form's Content-Type must give its boundary once, and plainly.")
+        self._delimiter = _DASHES + boundary.text
+        self._rival = boundary.rival and _DASHES + boundary.rival + _CRLF
 
     def read(self, data: bytes) -> Iterator[Step]:
-        self._parser = self._parser or self._start()
-        try:
-            self._parser.write(data)
-        except FormParserError as error:
-            offset = self._offset + max(getattr(error, "offset", 0), 0)
-            raise malformed(f"The form is not valid multipart at byte {offset}.", offset) from None
-        self._offset += len(data)
-        seen = self._tail + data
-        self._delimiters += seen.count(self._delimiter)
-        self._tail = seen[1 - len(self._delimiter) :].rpartition(self._delimiter)[2]
-        yield PAUSE
+        text, at = self._tail + data, 0
+        while (found := text.find(self._delimiter, at)) >= 0:
+            ends_line = text.endswith(_CRLF, at, found)
+            self._take(text, at, found - len(_CRLF) if ends_line else found)
+            self._cross_delimiter(self._offset + found, ends_line=ends_line)
+            at = found + len(self._delimiter)
+            yield PAUSE
+        end = max(at, len(text) - len(self._delimiter) - len(_CRLF))
+        self._take(text, at, end)
+        self._tail, self._offset = text[end:], self._offset + end
 
     def finish(self) -> Iterator[Step]:
-        if not self._ended:
-            raise malformed("The form ends before its closing boundary.", self._offset)
-        # Django starts a part at any occurrence, so it would find parts that we didn't measure.
-        if self._delimiters > self.parts + 1:
-            raise malformed("The form's boundary occurs where no part starts.")
+        self._take(self._tail, 0, len(self._tail))
+        if self._place is not _Place.EPILOGUE:
+            self.doubt("The form ends before its closing boundary.", self._offset + len(self._tail))
         yield from super().finish()
 
-    def _on_part_begin(self) -> None:
-        self.begin_part()
-        self._header_bytes, self._dispositions = 0, list[bytes]()
+    def _cross_delimiter(self, offset: int, *, ends_line: bool) -> None:
+        ends_value = self._place is _Place.VALUE and ends_line
+        if not ends_value and not (self._place is _Place.PREAMBLE and (ends_line or not offset)):
+            self.doubt("The form's boundary occurs where no part starts.", offset)
+            self.begin_part()
+        if self._place is _Place.VALUE:
+            self.fields.end()
+        self._place, self._block = _Place.HEADERS, b""
 
-    def _on_header_text(self, text: bytearray, data: bytes, start: int, end: int) -> None:
-        text += data[start:end]
-        self._header_bytes += end - start
-        if self._header_bytes > (most := self.plan.settings.max_part_header_bytes):
-            raise over(Cap("max_part_header_bytes", most), None, f"The header of part {self.parts}")
+    def _take(self, text: bytes, start: int, end: int) -> None:
+        """Take ``text[start:end]``, in which no delimiter starts."""
+        if (
+            self._rival
+            and (found := text.find(self._rival, start, end + len(self._rival) - 1)) >= 0
+        ):
+            self._take_plain(text[start:found])
+            self.doubt("The form's boundary needs quotes in its Content-Type.")
+            start = found
+        self._take_plain(text[start:end])
 
-    def _on_header_end(self) -> None:
-        if self._header.strip().lower() == b"content-disposition":
-            self._dispositions.append(bytes(self._value))
-        del self._header[:], self._value[:]
+    def _take_plain(self, data: bytes) -> None:
+        if self._place is _Place.HEADERS:
+            data = self._take_headers(data)
+        if self._place is _Place.VALUE:
+            self.fields.add(data)
+            self.file_bytes += len(data) if self._is_file else 0
+        elif self._place is _Place.PREAMBLE and data.translate(None, _CRLF):
+            self.doubt("The form has text before its first boundary.")
+        elif self._place is _Place.EPILOGUE and b":" in data:
+            self.doubt("The form has a header after its closing boundary.")
 
-    def _on_headers_finished(self) -> None:
-        # Parsers differ on which of several names wins, and on whether name*= is one.
-        names = _NAME_PARAMETER.findall(_QUOTED.sub(b"", b";".join(self._dispositions)))
-        name = None
-        if names == [b""] and len(self._dispositions) == 1:
-            name = parse_options_header(self._dispositions[0])[1].get(b"name")
-        if name is None:
-            raise malformed(f"Part {self.parts} needs one Content-Disposition with one name.")
-        self.check_name(len(name))
-        self.fields.name(name)
+    def _take_headers(self, data: bytes) -> bytes:
+        """Read what follows a delimiter, up to the blank line. Returns what comes after that."""
+        had, block = len(self._block), self._block + data
+        if len(block) < len(_DASHES):
+            self._block = block
+            return b""
+        if had < len(_DASHES):
+            if block.startswith(_DASHES):
+                self._place = _Place.EPILOGUE
+                return block
+            self.begin_part()
+        most = self.plan.settings.max_part_header_bytes
+        end = block.find(_BLANK_LINE, max(had - len(_BLANK_LINE), 0), most + _HEADER_FRAME)
+        if end >= 0:
+            self._name_part(
+                read_part(block[len(_CRLF) : end] + _CRLF) if block.startswith(_CRLF) else None
+            )
+            return block[end + len(_BLANK_LINE) :]
+        if len(block) >= most + _HEADER_FRAME:
+            if self.plan.format.strict or block.startswith(_CRLF):
+                raise over(
+                    Cap("max_part_header_bytes", most), None, f"The header of part {self.parts}"
+                )
+            self._name_part(None)
+            return block
+        self._block = block
+        return b""
 
-    def _on_end(self) -> None:
-        self._ended = True
+    def _name_part(self, part: Part | None) -> None:
+        if part is None:
+            self.doubt(
+                f"Part {self.parts} needs plain headers, and one Content-Disposition with one name."
+            )
+            part = Part(b"", is_file=False, has_other_charset=False)
+        self.check_name(len(part.name))
+        self.fields.name(
+            part.name, chars_are_bytes=self.has_other_charset or part.has_other_charset
+        )
+        self._place, self._block, self._is_file = _Place.VALUE, b"", part.is_file
+
+
+FORMAT = Format(Multipart, FAMILIES, "fields", media_type=MULTIPART, transcodes=False, flat=True)

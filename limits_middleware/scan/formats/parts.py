@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from limits_middleware.refusal import pointer_to
 from limits_middleware.rules.table import Cap
 from limits_middleware.scan.cost import form_cost
+from limits_middleware.scan.decode.charsets import charsets_in
 from limits_middleware.scan.fields import Fields
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Plan, Reader
@@ -12,22 +13,41 @@ from limits_middleware.scan.problems import malformed, over
 from limits_middleware.scan.steps import Forward, Step
 from limits_middleware.scan.verdict import Findings
 
+FAMILIES = frozenset({"form", "content"})
+
 
 class FormReader(Reader):
     """Counts a form's parts, and measures them in ``fields``. A subclass finds them in ``read``."""
 
+    file_bytes = 0
+    doubted = False
+    """Under a lenient format: parsers could disagree on this body, so it may be no form at all."""
+
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
         self.plan, self.headers, self.parts = plan, headers, 0
         self.fields = Fields(plan.form, findings, lambda name: pointer_to([name]))
+        self.has_other_charset = bool(charsets_in(headers.types) - {"utf_8"})
         self._findings, self._max_parts = findings, Cap("max_parts", plan.settings.max_parts)
-        self._has_two_types = len(set(headers.types)) > 1
+        self._started = False
+
+    def start(self) -> None:
+        """Check the request's headers."""
+        if len(set(self.headers.types)) > 1:
+            self.doubt("The form has more than one Content-Type.")
 
     def read(self, data: bytes) -> Iterator[Step]:
         raise NotImplementedError
 
+    def doubt(self, detail: str, offset: int | None = None) -> None:
+        """A strict format refuses such a body. A lenient one measures it as best it can."""
+        if self.plan.format.strict:
+            raise malformed(detail, offset)
+        self.doubted = True
+
     def feed(self, data: bytes) -> Iterator[Step]:
-        if self._has_two_types:
-            raise malformed("The form has more than one Content-Type.")
+        if not self._started:
+            self._started = True
+            self.start()
         yield from self.read(data)
         yield Forward(data)
 
@@ -36,7 +56,7 @@ class FormReader(Reader):
         return ()
 
     def cost(self, size: int) -> int:
-        return form_cost(size, self.parts)
+        return form_cost(size, self.parts, 0 if self.doubted else self.file_bytes)
 
     def begin_part(self) -> None:
         self.parts += 1

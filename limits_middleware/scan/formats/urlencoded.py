@@ -1,16 +1,34 @@
-"""A form of ``name=value&...``."""
+"""``urlencoded``: a form of ``name=value&...``."""
 
 import re
+from binascii import a2b_qp
 from collections.abc import Iterator
 
 from limits_middleware.scan.fields import unquote
-from limits_middleware.scan.formats.parts import FormReader
-from limits_middleware.scan.problems import malformed
+from limits_middleware.scan.formats.parts import FAMILIES, FormReader
+from limits_middleware.scan.headers import MULTIPART, URLENCODED
+from limits_middleware.scan.plan import Format
+from limits_middleware.scan.problems import malformed, unreadable_encoding
 from limits_middleware.scan.steps import PAUSE, Step
 
 _CUT_ESCAPE = re.compile(rb"%[0-9a-fA-F]?\Z")
 _NAME_END = re.compile(rb"[=&]")
 _FIELD_START = re.compile(rb"[^&]")
+_AS_QUOTED_PRINTABLE = bytes.maketrans(b"%=\r\n", b"=___")
+_ESCAPE_BYTES = len(b"%00")
+
+
+def _stand_in(written: bytes) -> bytes:
+    """Text that measures the same as ``unquote(written)``, though some of its ASCII differs.
+
+    ``unquote`` runs Python for each escape, and a small compressed body can have millions.
+    Quoted-printable has the same escapes after another mark, and is decoded in C.
+    """
+    if b"%" not in written:
+        return written
+    # In that coding "==" is one byte and a last "=" is none, so we keep both from occurring.
+    marked = written.translate(_AS_QUOTED_PRINTABLE).replace(b"==", b"_=").replace(b"==", b"_=")
+    return a2b_qp(marked + b"_")[:-1]
 
 
 class Urlencoded(FormReader):
@@ -20,6 +38,11 @@ class Urlencoded(FormReader):
     _name_size = 0
     _in_value = False
     _cut = b""  # the start of an escape that the last piece ended in
+
+    def start(self) -> None:
+        super().start()
+        if self.headers.media_type == MULTIPART or self.headers.names_a_boundary:
+            raise unreadable_encoding(f"This form must be sent as {URLENCODED.decode()}.")
 
     def read(self, data: bytes) -> Iterator[Step]:
         readable, binary, _ = (data, b"", b"") if self.plan.format.strict else data.partition(b"\0")
@@ -39,7 +62,7 @@ class Urlencoded(FormReader):
         while at < len(text):
             if self._in_value:
                 end = text.find(b"&", at)
-                self.fields.add(unquote(text[at:] if end < 0 else text[at:end]))
+                self.fields.add(_stand_in(text[at:] if end < 0 else text[at:end]))
                 if end < 0:
                     return
                 self.fields.end()
@@ -52,12 +75,16 @@ class Urlencoded(FormReader):
                 self._name, self._name_size, at = b"", 0, start.start()
             else:
                 mark = _NAME_END.search(text, at)
-                more = unquote(text[at : mark.start() if mark else None])
-                self._name = (self._name + more)[: self.plan.form.key_room]
-                self._name_size += len(more)
+                more = text[at : mark.start() if mark else None]
+                # Only so much of a name is needed to tell it from those that have rules.
+                self._name = (self._name + more)[: _ESCAPE_BYTES * self.plan.form.key_room]
+                self._name_size += len(_stand_in(more))
                 if self.plan.format.strict:
                     self.check_name(self._name_size)
                 if mark is None:
                     return
-                self.fields.name(self._name)
+                self.fields.name(unquote(self._name), chars_are_bytes=self.has_other_charset)
                 self._in_value, at = True, mark.end() if mark[0] == b"=" else mark.start()
+
+
+FORMAT = Format(Urlencoded, FAMILIES, "fields", media_type=URLENCODED, transcodes=False, flat=True)

@@ -1,24 +1,28 @@
 """One JSON document: a scanner's events become refusals and clamps."""
 
 from array import array
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, TypeAlias
 
 from limits_middleware.refusal import LimitExceeded, pointer_to
-from limits_middleware.rules.table import STRING, Node
+from limits_middleware.rules.table import STRING, Cap, Node
 from limits_middleware.scan.clamp import cannot_clamp, clamp, read_number
 from limits_middleware.scan.decode.transcode import BomSkipper
 from limits_middleware.scan.json.events import CLOSE, MALFORMED, OPEN, OVER, Event
+from limits_middleware.scan.json.exact import QUOTE
 from limits_middleware.scan.json.text import Unescaper, unescape
 from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.problems import is_unreadable, not_json, over, wrong_shape
+from limits_middleware.scan.steps import EVENTS_PER_STEP, PAUSE, Forward, Step
 from limits_middleware.scan.verdict import Findings
 
 Path: TypeAlias = tuple[bytes | int, ...]
 
 
 class Document:
-    """``check`` and ``end`` return the bytes that may go on, with clamps applied.
+    """``feed`` and ``finish`` forward the bytes that may go on, with clamps applied.
 
     They raise LimitExceeded. A user of this class may set ``locate``, which turns the scanner's
     path into the one that a refusal gives, and ``is_fixed``, which says of a number that it
@@ -30,7 +34,7 @@ class Document:
     ) -> None:
         self.scanner = plan.new_scanner(tally, root)
         self.locate: Callable[[Path], Path] = tuple
-        self.is_fixed: Callable[[object], bool] = lambda number: False
+        self.is_fixed: Callable[[Any], bool] = lambda number: False
         self._plan, self._findings, self._tally = plan, findings, tally
         self._bom = BomSkipper(decided=not bom)
         # The backlog is what has been scanned but not passed on: the chunk, and before it
@@ -41,75 +45,86 @@ class Document:
         self._clampable_at: int | None = None
         self._watcher: _JsonInString | None = None
 
-    def check(self, data: bytes) -> bytes:
+    def feed(self, data: bytes) -> Iterator[Step]:
         if not self._bom.decided:
             data = self._bom.skip(data)
-            return self._bom.found + self.check(data) if self._bom.decided else b""
+            if self._bom.found:
+                yield Forward(self._bom.found)
         event = self.scanner.feed(data)
         if event is None and self._clampable_at is None and self._watcher is None:
             self._passed = self._backlog_at = self._passed + len(data)
-            return data
-        return self._scan(data, event)
+            yield Forward(data)
+        else:
+            yield from self._scan(data, event)
 
-    def end(self) -> bytes:
+    def finish(self) -> Iterator[Step]:
         if rest := self._bom.skip(b"", final=True):
-            self._scan(rest, self.scanner.feed(rest))
-        return self._scan(b"", self.scanner.finish())
+            yield from self.feed(rest)
+        if (event := self.scanner.finish()) is not None:
+            yield from self._scan(b"", event)
 
-    def _scan(self, data: bytes, event: Event | None) -> bytes:
+    def _scan(self, data: bytes, event: Event | None) -> Iterator[Step]:
         self._backlog += data
-        end = self._backlog_at + len(self._backlog)
+        end, events = self._backlog_at + len(self._backlog), 0
         while event is not None:
-            self._handle(*event, end)
+            kind, offset, index = event
+            if self._watcher is not None:
+                # What a string contains comes before this event, but not its closing quote.
+                yield from self._watch(
+                    self._watcher, offset - 1 if kind == CLOSE else offset, kind == CLOSE
+                )
+            self._handle(kind, offset, index, end)
+            if (events := events + 1) % EVENTS_PER_STEP == 0:
+                yield PAUSE
             event = self.scanner.resume()
-        self._watch_up_to(end)
+        if self._watcher is not None:
+            yield from self._watch(self._watcher, end, final=False)
         self._pass_on(end if self._clampable_at is None else self._clampable_at)
         self._backlog, self._backlog_at = self._span(self._passed, end), self._passed
         out, self._out = self._out, []
-        return b"".join(out)
+        yield Forward(b"".join(out))
 
     def _handle(self, kind: int, offset: int, index: int, end: int) -> None:
         nodes = self._plan.json.nodes
-        # What a string contains comes before this event, and its closing quote is no part of it.
-        self._watch_up_to(offset - 1 if kind == CLOSE else offset)
         if kind == OPEN:
-            first = self._span(offset, offset + 1)
+            self._findings.watched += 1
+            if self._findings.watched > (most := self._plan.settings.max_watched_values):
+                raise over(Cap("max_watched_values", most))
+            first = self._backlog[offset - self._backlog_at]
             if not nodes[index].may_embed_json:
                 self._clampable_at = None if first in b"[{" else offset
-            elif first == b'"':
-                inner = Document(self._plan, self._findings, self._tally, index, bom=False)
-                self._watcher = _JsonInString(inner, nodes[index], self._path())
-                self._watched_to = offset + 1
+            elif first == QUOTE:
+                self._watcher, self._watched_to = (
+                    _JsonInString(self, index, nodes[index]),
+                    offset + 1,
+                )
         elif kind == CLOSE:
-            if self._watcher is not None:
-                self._watcher.feed(b"", final=True)
-            elif self._clampable_at is not None:
+            if self._clampable_at is not None:
                 self._clamp(nodes[index], self._clampable_at, offset)
             self._clampable_at = self._watcher = None
         elif kind == MALFORMED:
             raise not_json(offset + len(self._bom.found), cut_short=offset == end)
         elif kind == OVER:
-            raise over(self._plan.json.caps[index], self._pointer())
+            raise over(self._plan.json.caps[index], self.pointer())
         else:
-            raise wrong_shape(self._pointer(), nodes[index].described)
+            raise wrong_shape(self.pointer(), nodes[index].described)
 
-    def _watch_up_to(self, end: int) -> None:
-        if self._watcher is not None and end > self._watched_to:
-            self._watcher.feed(self._span(self._watched_to, end))
-            self._watched_to = end
+    def _watch(self, watcher: "_JsonInString", end: int, final: bool) -> Iterator[Step]:
+        start, self._watched_to = self._watched_to, max(end, self._watched_to)
+        return watcher.feed(self._span(start, self._watched_to), final=final)
 
     def _clamp(self, node: Node, start: int, end: int) -> None:
         written = self._span(start, end)
         quoted = written.startswith(b'"')
         text = unescape(written[1:-1]) if quoted else written
-        if (bound := clamp(text, node, self._pointer)) is None:
+        if (bound := clamp(text, node, self.pointer)) is None:
             return
         if self.is_fixed(read_number(text)):
-            raise cannot_clamp(self._pointer(), node, bound)
+            raise cannot_clamp(self.pointer(), node, bound)
         self._pass_on(start)
         self._out.append((b'"%d"' if quoted else b"%d") % bound)
         self._passed = end
-        self._findings.note_clamp(self._pointer(), bound)
+        self._findings.note_clamp(self.pointer(), bound)
         self._findings.rewritten = True
 
     def _pass_on(self, end: int) -> None:
@@ -119,40 +134,46 @@ class Document:
     def _span(self, start: int, end: int) -> bytes:
         return self._backlog[start - self._backlog_at : max(end - self._backlog_at, 0)]
 
-    def _path(self) -> Path:
-        return self.locate(self.scanner.path())
+    def pointer(self) -> str:
+        """The place of the value that is being read."""
+        return pointer_to(self.locate(self.scanner.path()))
 
-    def _pointer(self) -> str:
-        return pointer_to(self._path())
+    def inner(self, node: int, path: Path) -> "Document":
+        """A document for the JSON inside the string at ``path``."""
+        inner = Document(self._plan, self._findings, self._tally, node, bom=False)
+        inner.locate = lambda rest: path + rest
+        inner.is_fixed = lambda number: True  # there is no clean way to rewrite in there
+        return inner
 
 
 class _JsonInString:
     """Checks a string as the JSON inside it: MCP servers parse it where they want a list."""
 
-    def __init__(self, inner: Document, node: Node, path: Path) -> None:
-        inner.locate = lambda rest: path + rest
-        inner.is_fixed = lambda number: True  # there is no clean way to rewrite in here
-        self._inner: Document | None = inner
-        self._node, self._path = node, path
-        self._unescaper, self._opened = Unescaper(), False
+    _inner: Document | None = None
+    _is_only_text = False
 
-    def feed(self, written: bytes, *, final: bool = False) -> None:
-        if self._inner is None:
+    def __init__(self, outer: Document, index: int, node: Node) -> None:
+        self._new_inner, self._node, self._unescaper = (
+            partial(outer.inner, index),
+            node,
+            Unescaper(),
+        )
+        self._path = outer.locate(outer.scanner.path())
+
+    def feed(self, written: bytes, *, final: bool) -> Iterator[Step]:
+        if self._is_only_text:
             return
         data = self._unescaper.feed(written, final=final)
-        if not self._opened:
-            data = data.lstrip(b" \t\r\n")
-            self._opened = data.startswith((b"[", b"{"))
+        if self._inner is None and (data := data.lstrip(b" \t\r\n")).startswith((b"[", b"{")):
+            self._inner = self._new_inner(self._path)
         try:
-            if self._opened:
-                self._inner.check(data)
-                if final:
-                    self._inner.end()
+            if self._inner is not None:
+                for _ in chain(self._inner.feed(data), self._inner.finish() if final else ()):
+                    yield PAUSE
                 return
         except LimitExceeded as error:
             if not is_unreadable(error.refusal):
                 raise
-        if data or final:  # it is only text
-            self._inner = None
-            if not self._node.described & STRING:
-                raise wrong_shape(pointer_to(self._path), self._node.described)
+        self._is_only_text = bool(data) or final
+        if self._is_only_text and not self._node.described & STRING:
+            raise wrong_shape(pointer_to(self._path), self._node.described)

@@ -1,23 +1,31 @@
 """The JSON-RPC envelope, read ahead of the rules: who is asking, and for what."""
 
 import json
+import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
+from limits_middleware.refusal import Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.table import DEPTH, Cap, Node, Table
 from limits_middleware.scan.decode.transcode import BomSkipper
 from limits_middleware.scan.json.engine import NewScanner, prepare
-from limits_middleware.scan.json.events import CLOSE, OPEN, Event
+from limits_middleware.scan.json.events import CLOSE, OPEN
+from limits_middleware.scan.json.text import unescape
+from limits_middleware.scan.problems import malformed
+from limits_middleware.scan.steps import EVENTS_PER_STEP, PAUSE, Step
 from limits_middleware.scan.verdict import Caller
 
-_MAX_ID_BYTES = 100  # a refusal echoes it
-_SEARCH_DEPTH = 10_000  # how deep we follow a body, past max_depth, to find its id
+_MAX_ID_BYTES = 100  # as UTF-8; a refusal echoes it
+_MAX_WRITTEN_ID = 2 * _MAX_ID_BYTES  # which leaves room for it to be written with escapes
+_SEARCH_DEPTH = 512  # how deep we follow a body, past max_depth, to find its id
+_MAX_REPEATS = 100  # of the envelope's keys, after which we stop looking
 
 # The nodes of the envelope's table.
 _ROOT, _MEMBER, _ID, _METHOD, _PARAMS, _NAME, _ARGUMENTS = range(1, 8)
-_KEYS = {_METHOD: "method", _PARAMS: "params", _NAME: "name", _ARGUMENTS: "arguments"}
+_KEYS = {_ID: "id", _METHOD: "method", _PARAMS: "params", _NAME: "name", _ARGUMENTS: "arguments"}
 
 
 @dataclass(slots=True)
@@ -30,13 +38,13 @@ class Call:
     seen: set[int] = field(default_factory=set)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Mark:
-    """Where a call's arguments start, or (with ``repeated``) where it gives a key again."""
+    """Where a call's arguments start, or (with ``refusal``) where the envelope is wrong."""
 
     offset: int
     call: Call
-    repeated: str | None = None
+    refusal: Refusal | None = None
 
 
 @cache
@@ -45,8 +53,8 @@ def _program(mcp: bool, max_depth: int) -> tuple[Table, NewScanner]:
     table.caps[DEPTH] = Cap("max_depth", min(max(max_depth + 1, _SEARCH_DEPTH), UNLIMITED))
     table.nodes += [Node(watched=True) for _ in range(_ARGUMENTS)]
     table.nodes[_ROOT].item = _MEMBER
-    for message in (_ROOT, _MEMBER):
-        table.nodes[message].keys = {b"id": _ID, b"method": _METHOD, b"params": _PARAMS}
+    table.nodes[_MEMBER].keys = {b"method": _METHOD, b"params": _PARAMS}
+    table.nodes[_ROOT].keys = {b"id": _ID, **table.nodes[_MEMBER].keys}
     if mcp:
         table.nodes[_PARAMS].keys = {b"name": _NAME, b"arguments": _ARGUMENTS}
     return table, prepare(table)
@@ -55,17 +63,18 @@ def _program(mcp: bool, max_depth: int) -> tuple[Table, NewScanner]:
 class Envelope:
     """It applies no caps, so it reads on where the rules stopped, and keeps only short values."""
 
-    def __init__(self, *, mcp: bool, max_depth: int, longest_name: int) -> None:
+    def __init__(self, *, mcp: bool, max_depth: int, max_batch: int, longest_name: int) -> None:
         table, new_scanner = _program(mcp, int(max_depth))
         self.marks: deque[Mark] = deque()
         self.call = Call()
         self.id: str | int | float | None = None
-        self.batch = self.stopped = self._repeats = False
-        self._mcp = mcp
+        self.batch = self.stopped = False
+        self._mcp, self._arguments = mcp, _ARGUMENTS if mcp else _PARAMS
+        self._max_batch, self._calls, self._repeats = max_batch, 0, 0
         self._scanner = new_scanner(table.new_tally(), _ROOT)
         self._bom = BomSkipper()
         self._room = max(
-            len(r"\u0000") * longest_name + 2, _MAX_ID_BYTES
+            len(r"\u0000") * longest_name + 2, _MAX_WRITTEN_ID
         )  # a name may be all escapes
         self._base = 0
         self._value_at = -1
@@ -76,7 +85,10 @@ class Envelope:
         """A batch has no id to answer with, and a client's own response gets no answer."""
         is_response = self.call.closed and self.call.method is None and not self.stopped
         is_tool_call = self._mcp and self.call.method == "tools/call"
-        return Caller(None if self.batch or is_response else self.id, is_tool_call)
+        is_notification = self.call.closed and _ID not in self.call.seen and bool(self.call.method)
+        answered = _ID in self.call.seen and is_response
+        silent = not self.batch and not self.stopped and (is_notification or answered)
+        return Caller(None if self.batch or is_response else self.id, is_tool_call, silent)
 
     @property
     def searching(self) -> bool:
@@ -90,60 +102,80 @@ class Envelope:
         named = call.name is not None or call.method != "tools/call" or not self._mcp
         return call.method is not None and named
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> Iterator[Step]:
         if self.stopped:
             return
         data = self._bom.skip(data)
-        event: Event | None = self._scanner.feed(data)
+        event, events = self._scanner.feed(data), 0
         while event is not None:
             kind, offset, node = event
             if kind == OPEN:
-                self._open(node, offset, data[offset - self._base])
+                self._open(node, offset, data)
             elif kind == CLOSE:
-                self._close(node, data, offset)
-            else:
+                self._close(node, offset, data)
+            if self.stopped or kind > CLOSE:
                 self.stopped = True
                 return
+            if (events := events + 1) % EVENTS_PER_STEP == 0:
+                yield PAUSE
             event = self._scanner.resume()
         self._collect(data, self._base + len(data))
         self._base += len(data)
+        yield PAUSE
 
-    def _open(self, node: int, offset: int, first: int) -> None:
-        if node == _ROOT:
-            self.batch = first == ord("[")
-        elif node == _MEMBER:
-            self.call = Call()
-        call, position = self.call, offset + len(self._bom.found)
-        if node in call.seen and node in _KEYS:
-            if not self._repeats:  # the first one decides
-                self.marks.append(Mark(position, call, _KEYS[node]))
-            self._repeats = True
+    def _open(self, node: int, offset: int, data: bytes) -> None:
+        position = offset + len(self._bom.found)
+        if node == _MEMBER:
+            self.call, self._calls = Call(), self._calls + 1
+            if self._calls > self._max_batch:
+                refusal = past("max_batch", self._max_batch, subject="The batch")
+                self.marks.append(Mark(position, self.call, refusal))
+                self.stopped = True
+        elif node == _ROOT:
+            self.batch = data.startswith(b"[", offset - self._base)
+        elif node in self.call.seen and self._is_refused_again(node, position):
             return
-        call.seen.add(node)
-        if node == (_ARGUMENTS if self._mcp else _PARAMS):
-            self.marks.append(Mark(position, call))
+        elif node == self._arguments:
+            self.marks.append(Mark(position, self.call))
         elif node in (_ID, _METHOD, _NAME):
             self._value_at, self._value = offset, b""
+        self.call.seen.add(node)
 
-    def _close(self, node: int, data: bytes, offset: int) -> None:
-        if node in (_ROOT, _MEMBER):
-            self.call.closed = True
+    def _is_refused_again(self, node: int, position: int) -> bool:
+        """Parsers differ on which of two keys counts. Only the id may repeat, and not endlessly."""
+        self._repeats += 1
+        self.stopped = self._repeats > _MAX_REPEATS
+        if refused := node != _ID or self.stopped:
+            error = malformed(f'The message has more than one "{_KEYS[node]}".', position)
+            self.marks.append(Mark(position, self.call, error.refusal))
+        return refused
+
+    def _close(self, node: int, offset: int, data: bytes) -> None:
         if self._value_at < 0:
+            self.call.closed = self.call.closed or node in (_ROOT, _MEMBER)
             return
         self._collect(data, offset)
         written, self._value_at = self._value, -1
-        short = len(written) <= self._room and written[:1] not in b"[{N"
-        short &= written.startswith(b'"') or len(written) <= _MAX_ID_BYTES
-        value = json.loads(written.decode("utf-8", "surrogatepass")) if short else None
         if node == _ID:
-            usable = type(value) in (str, int, float) and value not in (float("inf"), float("-inf"))
-            self.id = value if usable and len(json.dumps(value)) <= _MAX_ID_BYTES else None
-        elif node == _METHOD:
-            self.call.method = value if isinstance(value, str) else ""
+            self.id = _usable_id(written)
+            return
+        is_name = written.startswith(b'"') and len(written) <= self._room
+        name = unescape(written[1:-1]) if is_name else ""
+        if node == _METHOD:
+            self.call.method = name
         else:
-            self.call.name = value if isinstance(value, str) else ""
+            self.call.name = name
 
     def _collect(self, data: bytes, end: int) -> None:
         if self._value_at >= 0 and len(self._value) <= self._room:
             start = max(self._value_at - self._base, 0)
             self._value += data[start : min(end - self._base, start + self._room + 1)]
+
+
+def _usable_id(written: bytes) -> str | int | float | None:
+    if len(written) > _MAX_WRITTEN_ID or written.startswith((b"[", b"{")):
+        return None
+    value = json.loads(written.decode("utf-8", "surrogatepass"))
+    usable = type(value) in (str, int) or (type(value) is float and math.isfinite(value))
+    echoed = json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace")
+    return value if usable and len(echoed) <= _MAX_ID_BYTES else None

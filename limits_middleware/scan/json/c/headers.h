@@ -39,6 +39,14 @@ static inline bool has_only_utf8_parameter(const char *value, size_t length)
            equals_lowered(rest, length, ";charset=utf-8");
 }
 
+static inline bool may_be_a_form(const char *value, size_t length)
+{
+    for (size_t end = strlen("form-"); end <= length; end++)
+        if (value[end - 1] == '-' && equals_lowered(value + end - strlen("form-"), strlen("form-"), "form-"))
+            return true;
+    return false;
+}
+
 /* Whether this one header allows a glance at a body of up to `most` bytes. */
 static inline bool allows_glance(const char *name, size_t name_length, const char *value,
                                  size_t length, int64_t most)
@@ -46,7 +54,7 @@ static inline bool allows_glance(const char *name, size_t name_length, const cha
     if (equals_lowered(name, name_length, "content-length"))
         return is_length_up_to(value, length, most);
     if (equals_lowered(name, name_length, "content-type"))
-        return has_only_utf8_parameter(value, length);
+        return has_only_utf8_parameter(value, length) && !may_be_a_form(value, length);
     return !equals_lowered(name, name_length, "content-encoding");
 }
 

@@ -1,0 +1,132 @@
+"""Warnings at start-up, where a policy's routes and the app's don't line up."""
+
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
+from importlib import import_module
+from inspect import isclass
+from typing import Any, NamedTuple
+
+from starlette.routing import PARAM_REGEX
+
+from limits_middleware.asgi.wrapped import framework_of, innermost
+from limits_middleware.policy.compiled import CompiledPolicy
+from limits_middleware.policy.matching import Match, normalise
+from limits_middleware.rules.errors import PolicyError
+
+_BODY_METHODS = ("POST", "PUT", "PATCH")
+_FITTING = {":uuid": "00000000-0000-0000-0000-000000000001"}
+_UNFITTING = {":int": "+1", ":float": "+1", ":uuid": "x", ":str": "1/1", None: "1/1"}
+
+
+class _Served(NamedTuple):
+    """One of the app's routes."""
+
+    match: Match
+    pattern: re.Pattern[str] | None = None
+    """The paths that one handler serves, with all the methods of ``match``. A mount has none."""
+
+
+def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
+    inner = innermost(app)
+    routes, is_django = getattr(inner, "routes", None), framework_of(inner) == "django"
+    try:
+        served = [*_served(routes, "")] if policy.routes and isinstance(routes, list) else []
+    except PolicyError:
+        return  # a kind of route that we can't read
+    for route in policy.routes:
+        ours = Match.parse(route.name)
+        if served and not any(ours.overlap(s.match) or s.match.covers(ours) for s in served):
+            spelled = [
+                f"{m} {s.match.path}".strip()
+                for s in served
+                for m in sorted(s.match.methods or [""])
+            ]
+            close = get_close_matches(route.name, spelled, n=1)
+            advice = f" Did you mean {close[0]!r}?" if close else ""
+            yield f"route {route.name!r} matches none of the app's routes.{advice}"
+        elif route.has_rules or route.own:
+            first, *others = _requests_near(ours)
+            for other in others:
+                is_same = (
+                    _one_django_view(first, other)
+                    if is_django
+                    else _one_handler(served, first, other)
+                )
+                if is_same and policy.router.find(*other) is policy.default:
+                    advice = (
+                        "Leave out the method."
+                        if other[1] == first[1]
+                        else "Use a wider parameter."
+                    )
+                    yield (
+                        f"route {route.name!r} is narrower than the app's: {' '.join(other)}"
+                        f" reaches the same handler without its limits. {advice}"
+                    )
+                    break
+
+
+def _requests_near(match: Match) -> Iterator[tuple[str, str]]:
+    """A request that ``match`` takes, then some that differ from it in one way."""
+
+    def path(odd: int | None) -> str:
+        def value(found: re.Match[str]) -> str:
+            fitting = _FITTING.get(found[2], "1")
+            return _UNFITTING.get(found[2], fitting) if found.start() == odd else fitting
+
+        return PARAM_REGEX.sub(value, match.path)
+
+    method = next((m for m in _BODY_METHODS if match.takes(m)), min(match.methods or {"GET"}))
+    yield method, path(None)
+    yield from ((method, path(found.start())) for found in PARAM_REGEX.finditer(match.path))
+    yield from ((other, path(None)) for other in _BODY_METHODS if method != "WS")
+
+
+def _one_handler(served: list[_Served], *requests: tuple[str, str]) -> bool:
+    def handler(method: str, path: str) -> _Served | None:
+        taking = (s for s in served if s.match.takes(method))
+        return next((s for s in taking if (s.pattern or s.match.pattern).match(path)), None)
+
+    first, other = (handler(*request) for request in requests)
+    return first is not None and first is other and first.pattern is not None
+
+
+def _one_django_view(first: tuple[str, str], other: tuple[str, str]) -> bool:
+    urls = import_module("django.urls")
+    for slash in ("", "/"):
+        view, other_view = (urls.is_valid_path(path + slash) for _, path in (first, other))
+        if view and other_view and view.func is other_view.func:
+            # A function takes every method; a class has a handler for each.
+            return first[0] == other[0] or not hasattr(view.func, "view_class")
+    return False
+
+
+def _served(routes: list[Any], prefix: str) -> Iterator[_Served]:
+    if any(hasattr(route, "original_router") for route in routes):
+        from fastapi.routing import iter_route_contexts  # FastAPI nests included routers
+
+        routes = list(iter_route_contexts(routes))
+    for route in routes:
+        exact = prefix + (getattr(route, "path", None) or "")
+        kind = type(getattr(route, "original_route", route)).__name__
+        # Their convertors may be unknown to us; all that matters is whether one spans segments.
+        path = normalise(
+            PARAM_REGEX.sub(lambda m: m[0] if m[2] == ":path" else f"{{{m[1]}}}", exact)
+        )
+        if handlers := getattr(
+            route, "route_handlers", None
+        ):  # Litestar's, which reads +1 as an int
+            for handler in handlers:
+                match = Match.parse(f"{','.join(handler.http_methods)} {path}")
+                yield _Served(match, match.pattern)
+        elif "WebSocket" in kind:
+            yield _Served(Match.parse(f"WS {path}"))
+        elif kind.endswith("Route") and kind != "ASGIRoute":
+            methods = getattr(route, "methods", None) or ()
+            by_method = not methods or isclass(getattr(route, "endpoint", None))
+            pattern = None if by_method else Match.parse(exact).pattern
+            yield _Served(Match.parse(f"{','.join(methods)} {path}"), pattern)
+        elif inner := getattr(route, "routes", None):
+            yield from _served(inner, exact)
+        else:  # a mounted app may serve anything below it
+            yield _Served(Match.parse(f"{path}/{{anything_below:path}}"))
