@@ -11,6 +11,8 @@ BENCHMARKS = (
     "formats",
     "dearest",
     "bursts",
+    "fairness",
+    "overload",
     "store",
     "compare",
 )

@@ -66,7 +66,7 @@ def on_fastapi(**options: Any) -> ASGIApp:
     async def talk(socket: WebSocket) -> None:
         await socket.accept()
         items = len(await socket.receive_json())
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(3)
         await socket.send_text(str(items))
         await socket.close()
 

@@ -27,9 +27,10 @@ def bombs(coding: bytes, bomb: bytes) -> Scenario:
 
 
 def talk(server: Server) -> tuple[int, str]:
-    """25 sockets each send 7.8 MiB of text with one emoji, to a handler that takes its time."""
+    """25 sockets send 7.8 MiB of text with one emoji in turn, to a handler that takes its time."""
 
-    async def one() -> str:
+    async def one(number: int) -> str:
+        await asyncio.sleep(number * 0.15)
         async with connect(
             f"ws://127.0.0.1:{server.port}/ws", proxy=None, compression=None
         ) as socket:
@@ -39,7 +40,7 @@ def talk(server: Server) -> tuple[int, str]:
             return "closed"
 
     async def everyone() -> list[str]:
-        return await asyncio.gather(*(one() for _ in range(25)))
+        return await asyncio.gather(*map(one, range(25)))
 
     text = '["%s😀"]' % ("x" * int(7.8 * MIB))
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")

@@ -22,7 +22,7 @@ _PLACE_ROOM = 90
 _POINTER_ROOM = 260
 _TEXT_ROOM = 600
 
-_RPC_CODES = {400: -32700, 503: -32603}
+_RPC_CODES = {400: -32700, 429: -32603, 503: -32603}
 _INVALID_PARAMS = -32602
 _RULE_OF_UNIT = {"bytes": "max_bytes", "chars": "max_chars"}
 
@@ -84,8 +84,7 @@ class Refusal:
     def to_problem(self) -> dict[str, Any]:
         """An RFC 9457 problem document. Members that don't apply are left out."""
         title = _TITLES.get(self.status, "Refused")
-        members = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-        given = {name: value for name, value in members.items() if value is not None}
+        given = {name: value for name in _MEMBERS if (value := getattr(self, name)) is not None}
         return {"type": "about:blank", "title": title, **given}
 
     def to_jsonrpc(self) -> dict[str, Any]:
@@ -101,6 +100,9 @@ class Refusal:
             "resultType": "complete",
             "_meta": {"limits/refusal": self.to_problem()},
         }
+
+
+_MEMBERS = [each.name for each in fields(Refusal) if each.name != "headers"]
 
 
 class LimitExceeded(ValueError):

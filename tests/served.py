@@ -19,7 +19,7 @@ from tests.frameworks import on_django, on_fastapi
 RULES = {"t": Rule(max_bytes=4), "n": Rule(clamp_max=5)}
 policy = Policy(
     [
-        RoutePolicy("POST /upload", format="form", fields={"note": Rule(max_bytes=4)}),
+        RoutePolicy("/upload", format="form", fields={"note": Rule(max_bytes=4)}),
         RoutePolicy("POST /echo", fields=RULES, idle_timeout=0.3),
         RoutePolicy("POST /sse", idle_timeout=0.05),
         RoutePolicy("POST /duplex/{rest:path}", hold=False, max_body=8),

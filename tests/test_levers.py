@@ -224,7 +224,11 @@ def test_no_charset_name_is_remembered():
 
 @pytest.mark.parametrize(
     ("coding", "member"),
-    [("deflate", b"\x03\x00"), ("gzip", gzip.compress(b" ", mtime=0)), ("zstd", zstd.compress(b""))],
+    [
+        ("deflate", b"\x03\x00"),
+        ("gzip", gzip.compress(b" ", mtime=0)),
+        ("zstd", zstd.compress(b"")),
+    ],
 )
 @pytest.mark.parametrize("format", ["auto", "jsonl"])
 def test_tiny_members_are_limited(coding, member, format):

@@ -21,6 +21,11 @@ class Admission:
         return self.verdict.cost
 
     @property
+    def waited(self) -> float:
+        """The seconds that it waited for a seat and for memory."""
+        return self.lease.waited if self.lease else 0.0
+
+    @property
     def would_refuse(self) -> Refusal | None:
         """In report mode, the refusal that was not sent."""
         return None if self.route.enforced else self.verdict.refusal

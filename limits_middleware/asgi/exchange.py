@@ -26,9 +26,9 @@ class Exchange:
         self, ticket: Ticket, scope: Scope, receive: Receive, send: Send, body: Buffer | None = None
     ) -> None:
         self.ticket, self.scope, self.receive, self.send = ticket, scope, receive, send
-        self._headers, self._clock = BodyHeaders.read(scope["headers"]), Clock(ticket.route)
-        inspection = Inspection(ticket.route.plan, self._headers, scope.get("query_string", b""))
-        self.intake = Intake(inspection, ticket.open_lease(), body)
+        self.headers, self._clock = BodyHeaders.read(scope["headers"]), Clock(ticket.route)
+        inspection = Inspection(ticket.route.plan, self.headers, scope.get("query_string", b""))
+        self.intake = Intake(inspection, ticket.open_lease(scope), body)
 
     async def receive_in_time(self, arrival: Arrival | None = None) -> Message | None:
         """The next message, unless it has arrived already. None means that it came too late."""
@@ -55,9 +55,9 @@ class Exchange:
             upload = await drain(gate, self.receive, self._look_for_id)
             ticket.verdict = self.intake.verdict()
         elif (
-            self._headers.expects_continue
+            self.headers.expects_continue
             and not self.asked
-            and 0 < self._headers.length <= _BUFFERED
+            and 0 < self.headers.length <= _BUFFERED
         ):
             upload = Upload.UNASKED
         await send_refusal(gate, self.scope, self.receive, self.send, ticket.reply(refusal), upload)

@@ -1,16 +1,20 @@
-"""The decisions about a request: which limits apply, and whether it may run."""
+"""The decisions about a request: who is asking, which limits apply, and whether it may run."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from starlette.types import Scope
 
 from limits_middleware.asgi.admission import Admission
+from limits_middleware.asgi.clients import identifier
 from limits_middleware.asgi.wrapped import PathReader
-from limits_middleware.capacity.lease import Capacity, Lease
+from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.capacity.lease import Lease
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import CompiledPolicy, Route
+from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import Verdict
@@ -19,72 +23,93 @@ _DRY_RUN_SHARE = 1 / 8  # of the budget
 
 
 class Gate:
-    """What the requests of one middleware share."""
+    """What the requests of one middleware share. That comes from its first policy, and stays."""
 
-    def __init__(self, app: object, policy: CompiledPolicy, observer: Observer) -> None:
-        self.limits, self.process, self.observer = policy.limits, policy.process, observer
-        self.capacity = Capacity(policy.process, self.limits.SMALL_REQUEST_COST)
+    def __init__(
+        self,
+        app: object,
+        policy: Policy,
+        policy_for: Callable[[Scope], Policy | None] | None,
+        observer: Observer,
+    ) -> None:
+        self.policy, self._policy_for, self.observer = policy, policy_for, observer
+        self.limits, self.process = policy.limits, policy.compiled.process
+        self.capacity = Capacity(self.process, self.limits.SMALL_REQUEST_COST)
         # A dry run takes nothing from others: it has some memory of its own, and never waits.
-        dry = replace(
-            self.process, budget=int(self.process.budget * _DRY_RUN_SHARE), max_spool=0, max_wait=0
-        )
+        dry = replace(self.process, budget=int(self.process.budget * _DRY_RUN_SHARE), max_spool=0)
         self.dry_run_capacity = Capacity(dry, 0)
-        self._policy, self._paths = policy, PathReader(app)
+        self.identify, self._paths = identifier(self.process.client, observer), PathReader(app)
         observer.started(self.capacity)
 
     def open(self, scope: Scope) -> "Ticket":
         if type(scope["headers"]) is not list:  # any iterable is allowed, and we must not use it up
             scope["headers"] = list(scope["headers"])
-        method, router = scope["method"] if scope["type"] == "http" else "WS", self._policy.router
+        policy = self._plan(self._policy_for, scope) if self._policy_for else self.policy.compiled
+        method, find = scope["method"] if scope["type"] == "http" else "WS", policy.router.find
         if not self._paths.has_own_root and not scope.get("root_path"):
-            return Ticket(self, router.find(method, scope["path"]))
+            return Ticket(self, find(method, scope["path"]))
         paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
         if len(paths) == 1:
-            return Ticket(self, router.find(method, paths[0]))
-        routes = [router.find(method, path) for path in paths]
+            return Ticket(self, find(method, paths[0]))
+        routes = [find(method, path) for path in paths]
         # Of several readings, the first that has rules counts; else the first that has a route.
-        return Ticket(self, max(routes, key=lambda r: (r.has_rules, r is not self._policy.default)))
+        return Ticket(self, max(routes, key=lambda r: (r.has_rules, r is not policy.default)))
+
+    def _plan(self, policy_for: Callable[[Scope], Policy | None], scope: Scope) -> CompiledPolicy:
+        try:
+            chosen = policy_for(scope)
+            if not isinstance(chosen, Policy | None):
+                raise TypeError(f"expected a Policy or None, not a {type(chosen).__name__}")
+        except Exception:
+            self.observer.hook_failed("policy_for")
+            chosen = None
+        return (chosen or self.policy).compiled
 
 
 class Ticket(Admission):
-    """One request, or one WebSocket, from its arrival until its app returns."""
+    """One request, or one WebSocket, from its arrival until its app returns.
+
+    It doesn't keep the scope, which keeps it: that cycle would outlive the request.
+    """
 
     def __init__(self, gate: Gate, route: Route) -> None:
         self.gate, self.route = gate, route
         self.verdict, self.lease = NO_BODY, None
 
-    def open_lease(self) -> Lease:
+    def open_lease(self, scope: Scope) -> Lease:
         if self.lease is None:
-            gate = self.gate
-            self.lease = Lease(gate.capacity if self.route.enforced else gate.dry_run_capacity)
+            gate, route = self.gate, self.route
+            if route.enforced:
+                self.lease = Lease(gate.capacity, gate.identify(scope), route.settings.max_wait)
+            else:
+                self.lease = Lease(gate.dry_run_capacity, gate.identify(scope), max_wait=0)
         return self.lease
 
-    def admit_now(self, verdict: Verdict) -> bool:
-        """Let in a request that has passed, and is enforced, if that takes no waiting."""
-        if cost := verdict.cost:
-            lease = self.lease = self.lease or Lease(self.gate.capacity)
-            if not lease.try_run(cost):
-                return False
+    def admit_now(self, verdict: Verdict, scope: Scope) -> bool:
+        """Let in what has passed and needs no seat, if that takes no waiting."""
+        if (cost := verdict.cost) and not self.open_lease(scope).try_run(cost):
+            return False
         self.verdict = verdict
         if self.gate.observer.metrics is not None:  # nothing else wants to hear of it
-            self.gate.observer.admitted(self.route, verdict)
+            self.gate.observer.admitted(self.route, verdict, self.waited)
         return True
 
-    async def admit(self, verdict: Verdict, scope: Scope) -> Refusal | None:
-        """Wait for room, if the request has passed. Returns what it is refused for, if anything."""
+    async def take_room(self, verdict: Verdict, scope: Scope, *, seat: bool) -> Verdict:
+        """Wait for a seat and the cost, if the request has passed. Returns how that turned out."""
         try:
+            if verdict.refusal is None and seat and self.route.has_seats:
+                await self.open_lease(scope).take_seat(self.route.name, self.route.settings)
             if verdict.refusal is None and verdict.cost:
-                await self.open_lease().run(verdict.cost)
+                await self.open_lease(scope).run(verdict.cost)
         except LimitExceeded as error:
-            verdict = verdict._replace(refusal=error.refusal)
-        self.conclude(verdict, scope)
-        return verdict.refusal
+            return verdict._replace(refusal=error.refusal)
+        return verdict
 
     def conclude(self, verdict: Verdict, scope: Scope) -> None:
         """Record the outcome of a request that needs no more room."""
         self.verdict, route, observer = verdict, self.route, self.gate.observer
         if verdict.refusal is None:
-            observer.admitted(route, verdict)
+            observer.admitted(route, verdict, self.waited)
         else:
             cause = self.lease.trouble if self.lease else ""
             observer.refused(route, verdict.refusal, scope, enforced=route.enforced, cause=cause)

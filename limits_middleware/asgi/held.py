@@ -1,16 +1,22 @@
 """The usual transport: inspect the whole body, take room for it, then replay it to the app."""
 
-import anyio
+from functools import partial
+
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.asgi.deadlines import Arrival, receive_within
+from limits_middleware.asgi.drain import Upload, send_refusal
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.leaving import ClientLeft, wait_unless_client_leaves
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.capacity.buffer import Buffer
+from limits_middleware.refusal import LimitExceeded
 from limits_middleware.scan.glance import NO_BODY, glance
 from limits_middleware.scan.json.engine import declares_little
 from limits_middleware.scan.verdict import Verdict
+
+_WORTH_WATCHING = 0.5  # seconds; watching for a disconnect costs more than a shorter wait does
 
 
 async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,16 +35,46 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
                     else None
                 )
                 message = {**message, "more_body": False}
-            if verdict is not None and ticket.admit_now(verdict):
-                unread = [message]
-
-                async def replay() -> Message:
-                    return unread.pop() if unread else await receive()
-
-                return await app(scope, replay, send)
+            if verdict is not None and not route.has_seats and ticket.admit_now(verdict, scope):
+                return await app(scope, _replaying(message, receive), send)
+            if verdict is not None and (not body or _can_keep(ticket, scope, len(body))):
+                if not await _admit(ticket, verdict, scope, receive):
+                    return None
+                if (refusal := ticket.verdict.refusal) is None:
+                    return await app(scope, _replaying(message, receive), send)
+                return await send_refusal(
+                    ticket.gate, scope, receive, send, ticket.reply(refusal), Upload.ENDED
+                )
             del body
         del message  # its bytes may move to disk
     await _Held(ticket, scope, receive, send).run(app, arrivals)
+
+
+def _replaying(message: Message, receive: Receive) -> Receive:
+    unread = [message]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+def _can_keep(ticket: Ticket, scope: Scope, size: int) -> bool:
+    return size <= ticket.gate.process.spool_after and ticket.open_lease(scope).try_keep(size)
+
+
+async def _admit(ticket: Ticket, verdict: Verdict, scope: Scope, receive: Receive) -> bool:
+    """Conclude the ticket, waiting for room if need be. False if the client has left."""
+    lease = ticket.open_lease(scope)
+    if ticket.route.settings.max_wait > _WORTH_WATCHING:
+        lease.wait_for = partial(wait_unless_client_leaves, receive)
+    try:
+        ticket.conclude(await ticket.take_room(verdict, scope, seat=True), scope)
+    except ClientLeft:
+        return False
+    finally:
+        lease.wait_for = None  # the lease may outlive the request, and its receive() must not
+    return True
 
 
 async def _ends_here(arrivals: list[Arrival], receive: Receive, patience: float) -> bool:
@@ -57,13 +93,15 @@ class _Held(Exchange):
     _last: Message | None = None  # kept here, in case the app cancels the receive() that has it
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-        self._body = Buffer(ticket.open_lease(), ticket.gate.process.spool_after)
+        self._body = Buffer(ticket.open_lease(scope), ticket.gate.process.spool_after)
         super().__init__(ticket, scope, receive, send, self._body)
 
     async def run(self, app: ASGIApp, arrivals: list[Arrival]) -> None:
         """``arrivals`` has what has been received already, which we take out of it."""
         try:
-            if await self._read(arrivals) and await self._admit(self.intake.verdict()):
+            if await self._read(arrivals) and await _admit(
+                self.ticket, self.intake.verdict(), self.scope, self.receive
+            ):
                 verdict = self.ticket.verdict
                 if verdict.refusal is not None:
                     return await self.refuse(verdict.refusal)
@@ -75,6 +113,11 @@ class _Held(Exchange):
     async def _read(self, arrivals: list[Arrival]) -> bool:
         """Read until there is a verdict. False means that the client has left."""
         await self.intake.advance()
+        try:
+            if self.headers.length > self.ticket.gate.process.spool_after:
+                self.ticket.open_lease(self.scope).expect_to_spool(self.headers.length)
+        except LimitExceeded as error:
+            self.intake.fail(error.refusal)
         while not self.ended and self.intake.refusal is None:
             if message := await self.receive_in_time(arrivals.pop(0) if arrivals else None):
                 if message["type"] != "http.request":
@@ -83,28 +126,6 @@ class _Held(Exchange):
                 del message  # its bytes may move to disk
                 await self.intake.advance()
         return True
-
-    async def _admit(self, verdict: Verdict) -> bool:
-        """Conclude the ticket, waiting for room if need be. False if the client has left."""
-        if verdict.refusal is not None:
-            self.ticket.conclude(verdict, self.scope)
-            return True
-        if self.ticket.admit_now(verdict):
-            return True
-        left = False
-
-        async def watch_client() -> None:
-            nonlocal left
-            with watching:
-                if left := (await self.receive())["type"] == "http.disconnect":
-                    tasks.cancel_scope.cancel()
-
-        watching = anyio.CancelScope()  # drain.py says why it has a scope of its own
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(watch_client)
-            await self.ticket.admit(verdict, self.scope)
-            watching.cancel()
-        return not left
 
     async def _replay(self) -> Message:
         if not self._replayed:

@@ -18,6 +18,7 @@ from limits_middleware.asgi.websocket import converse
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal
+from limits_middleware.rules.options import PROCESS_SETTINGS
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -26,8 +27,9 @@ if TYPE_CHECKING:
 class LimitsMiddleware:
     """Admission control for any ASGI app, on asyncio or trio.
 
-    ``on_refusal`` is called with each refusal and its scope; what it raises is only logged.
-    ``metrics`` is a prometheus-client registry, or True for the default one.
+    ``policy_for`` gives a request's own policy, or None for ``policy``. ``on_refusal`` is called
+    with each refusal and its scope. What either raises is only logged. ``metrics`` is a
+    prometheus-client registry, or True for the default one.
     """
 
     def __init__(
@@ -35,26 +37,43 @@ class LimitsMiddleware:
         app: ASGIApp,
         policy: Policy | None = None,
         *,
+        policy_for: Callable[[Scope], Policy | None] | None = None,
         on_refusal: Callable[[Refusal, Scope], None] | None = None,
         metrics: "CollectorRegistry | bool | None" = None,
     ) -> None:
-        policy = Policy() if policy is None else policy
-        if not isinstance(policy, Policy):
-            raise TypeError(
-                f"policy must be a Policy, such as Policy.from_toml(...), not {policy!r}"
-            )
-        if iscoroutinefunction(on_refusal):
-            raise TypeError("on_refusal must be a plain function: nothing would await it.")
-        self.app, self.policy = app, policy
+        for name, hook in (("policy_for", policy_for), ("on_refusal", on_refusal)):
+            if iscoroutinefunction(hook):
+                raise TypeError(f"{name} must be a plain function: nothing would await it.")
         observer = Observer(on_refusal, None)
         if metrics is not None and metrics is not False:
             from limits_middleware.observe.metrics import metrics_in  # needs an extra
 
             observer.metrics = metrics_in(metrics)
-        self._gate = Gate(app, policy.compiled, observer)
-        self._on_granian = "granian" in sys.modules
-        for warning in mismatches(app, policy.compiled):
-            warnings.warn(warning, stacklevel=2)
+        self.app, self._on_granian = app, "granian" in sys.modules
+        self._gate = Gate(
+            app, self._checked(Policy() if policy is None else policy), policy_for, observer
+        )
+
+    @property
+    def policy(self) -> Policy:
+        """Assign to it to reload. Requests in flight keep the policy that they came in under."""
+        return self._gate.policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._gate.policy = self._checked(policy)
+        for key in PROCESS_SETTINGS.keys() & policy.settings.keys():
+            if getattr(policy.compiled.process, key) != getattr(self._gate.process, key):
+                warnings.warn(f"{key} keeps its first value until a restart.", stacklevel=2)
+
+    def _checked(self, policy: object) -> Policy:
+        if not isinstance(policy, Policy):
+            raise TypeError(
+                f"policy must be a Policy, such as Policy.from_toml(...), not {policy!r}"
+            )
+        for warning in mismatches(self.app, policy.compiled):
+            warnings.warn(warning, stacklevel=3)
+        return policy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (kind := scope["type"]) != "http" and kind != "websocket":

@@ -35,7 +35,9 @@ class _Streamed(Exchange):
 
     async def enforce(self, app: ASGIApp) -> None:
         ticket, intake = self.ticket, self.intake
-        ticket.verdict = intake.verdict()
+        ticket.verdict = await ticket.take_room(intake.verdict(), self.scope, seat=True)
+        if ticket.verdict.refusal is not None:
+            intake.fail(ticket.verdict.refusal)
         try:
             if intake.refusal is None:
                 await call_app(app, self.scope, self._receive_checked, self._send, ticket.verdict)

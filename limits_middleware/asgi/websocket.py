@@ -8,6 +8,7 @@ from limits_middleware.asgi.gate import Ticket
 from limits_middleware.asgi.intake import Intake
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.capacity.buffer import Buffer
+from limits_middleware.capacity.lease import Lease
 from limits_middleware.dialects.dialect import close_frame
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.amounts import UNLIMITED
@@ -26,12 +27,11 @@ async def converse(
     app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
 ) -> None:
     plan, socket = ticket.route.plan, _Socket(ticket, scope, receive, send)
-    if plan.query is not None:
-        handshake = Intake(
-            Inspection(plan, BodyHeaders(), scope.get("query_string", b"")), ticket.open_lease()
-        )
-        await handshake.advance()
-        ticket.conclude(handshake.verdict(), scope)
+    if plan.query is not None or ticket.route.has_seats:
+        inspection = Inspection(plan, BodyHeaders(), scope.get("query_string", b""))
+        await (handshake := Intake(inspection, ticket.open_lease(scope))).advance()
+        verdict = handshake.verdict()._replace(cost=0)  # only messages are charged
+        ticket.conclude(await ticket.take_room(verdict, scope, seat=True), scope)
     try:
         with suppress(_Closed):
             if not ticket.route.enforced:
@@ -51,9 +51,9 @@ class _Incoming:
     While it waits it is kept as UTF-8, like any body: as text it could take four times that.
     """
 
-    def __init__(self, ticket: Ticket, message: Message, data: bytes) -> None:
+    def __init__(self, ticket: Ticket, lease: Lease, message: Message, data: bytes) -> None:
         self._ticket, self._key = ticket, "bytes" if message.get("text") is None else "text"
-        lease, enforced = ticket.open_lease(), ticket.route.enforced
+        enforced = ticket.route.enforced
         self._message = {**message, self._key: None} if enforced else message
         self._body, self._read = Buffer(lease, spool_after=UNLIMITED), bytearray()
         inspection = Inspection(ticket.route.plan, BodyHeaders(len(data)))
@@ -69,9 +69,7 @@ class _Incoming:
             ticket.conclude(self.intake.inspection.verdict(), scope)
             return self._message
         if not self._concluded:
-            verdict = self.intake.verdict()
-            if verdict.refusal is not None or not ticket.admit_now(verdict):
-                await ticket.admit(verdict, scope)
+            ticket.conclude(await ticket.take_room(self.intake.verdict(), scope, seat=False), scope)
             self._concluded = True
         while self._body.unread and ticket.verdict.refusal is None:
             self._read += await self._body.read()
@@ -101,18 +99,23 @@ class _Socket:
     async def receive(self) -> Message:
         while self._disconnect is None:
             if self.pending is None:
-                self._ticket.open_lease().release()  # the app is done with the last message
+                lease = self._ticket.open_lease(self._scope)
+                lease.release()  # the app is done with the last message
                 message = await self._server_receive()
                 if message["type"] != "websocket.receive":
                     return message
-                text, ticket = message.get("text"), self._ticket
+                text, ticket, lease.waited = message.get("text"), self._ticket, 0
                 data = (
                     message.get("bytes") if text is None else text.encode("utf-8", "surrogatepass")
                 )
                 verdict = glance(ticket.route.plan, data) if data else NO_BODY
-                if verdict is not None and ticket.route.enforced and ticket.admit_now(verdict):
+                if (
+                    verdict is not None
+                    and ticket.route.enforced
+                    and ticket.admit_now(verdict, self._scope)
+                ):
                     return message
-                self.pending = _Incoming(ticket, message, data or b"")
+                self.pending = _Incoming(ticket, lease, message, data or b"")
                 del message, text, data
             outcome = await self.pending.admit(self._scope)
             self.pending = None

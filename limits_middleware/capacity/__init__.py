@@ -1,4 +1,4 @@
-"""What the requests of one middleware share: memory and disk. Nothing here knows of HTTP.
+"""What the requests of one middleware share: memory, disk and seats. Nothing here knows of HTTP.
 
 The Ledger does the arithmetic, and never waits. The WaitQueue keeps the order, and does no
 arithmetic. A Lease is one request's handle on both, and closing it returns all that it took.

@@ -1,162 +1,267 @@
 """One request's handle on what is shared."""
 
-import threading
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
+from importlib import import_module
 
 import anyio
 
-from limits_middleware.capacity.ledger import SMALL_BODY, Ledger, Pool
+from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.capacity.ledger import SMALL_BODY, ClientKey, Pool
 from limits_middleware.capacity.queue import Lane, Waiter, WaitQueue
-from limits_middleware.capacity.spool import Spool
+from limits_middleware.capacity.seats import Claim
 from limits_middleware.refusal import LimitExceeded, Refusal, name_of
-from limits_middleware.rules.options import ProcessSettings
+from limits_middleware.rules.options import OPTIONS, RouteSettings
 
 
-def busy(rule: str, amount: int | None = None) -> LimitExceeded:
-    detail = "The server is too busy to take this body now. Try again shortly."
+def busy(rule: str, amount: int | None = None, retry_after: int = 1) -> LimitExceeded:
+    detail = "The server is too busy to take this request now. Try again shortly."
+    headers = (("retry-after", str(retry_after)),)
     if amount is None:
-        return LimitExceeded(Refusal(503, detail, rule))
-    return LimitExceeded(Refusal(503, detail, rule, name_of(amount), int(amount), "bytes"))
-
-
-class Capacity:
-    """A ledger and its queue, under one lock, since a handler may release from a worker thread."""
-
-    def __init__(self, settings: ProcessSettings, small_cost: int) -> None:
-        self.settings, self.lock = settings, threading.Lock()
-        self.ledger, self.queue = Ledger(settings, small_cost), WaitQueue()
-        self.spool = Spool(settings.spool_dir)
-        self.on_change: Callable[[Capacity], None] | None = None
-        self.finisher: Lease | None = None
-        """The one body that may overdraw its pool, so that some body always finishes."""
-
-    def changed(self) -> None:
-        if self.queue.size:
-            self.queue.advance()
-        if self.on_change is not None:
-            self.on_change(self)
+        return LimitExceeded(Refusal(503, detail, rule, headers=headers))
+    name, unit = name_of(amount), OPTIONS[rule].unit
+    return LimitExceeded(Refusal(503, detail, rule, name, int(amount), unit, headers=headers))
 
 
 class Lease:
-    """The methods that wait raise LimitExceeded (503) after max_wait."""
+    """Memory and disk while its body arrives; then a seat, and its cost while it runs.
+
+    The methods that wait raise LimitExceeded (503) after ``max_wait``. If one is cancelled, the
+    lease may or may not have got the room, and ``close`` returns it either way.
+    """
 
     trouble = ""
     """For the log: the cause of a refusal that is the server's fault."""
+    wait_for: Callable[[anyio.Event], Awaitable[None]] | None = None
+    """How to wait for a turn, where the transport has something to watch meanwhile."""
+    waited = _seat_wait = 0.0
+    _on_disk = 0
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, client: ClientKey, max_wait: float) -> None:
+        self.capacity, self.client, self._max_wait = capacity, client, max_wait
         self._running: Pool | None = None
         self._cost = self._body_size = 0
         self._kept: dict[Pool, int] = {}
+        self._claim: Claim | None = None
+        if capacity.on_change is not None:
+            with capacity.lock:
+                capacity.leases.book(client, 1)
 
-    def try_run(self, cost: int) -> bool:
-        """Take the whole cost, in place of the memory that the body has, if it is our turn."""
+    def close(self) -> None:
+        """Return everything, once. A Buffer returns its own disk, since that takes a thread."""
         capacity = self.capacity
         with capacity.lock:
-            if capacity.queue.size and capacity.queue.lanes[self._lane_to_run(cost)]:
-                return self._running is not None
-            if taken := self._book_cost(cost):
-                capacity.changed()
-            return taken
-
-    async def run(self, cost: int) -> None:
-        await self._wait(self._lane_to_run(cost), partial(self._book_cost, cost))
-
-    def release(self) -> None:
-        """Return the cost. This is safe to repeat, from any thread."""
-        with self.capacity.lock:
             if self._running is not None:
-                self._running.used -= self._cost
-                self._running, self._body_size = None, 0
-                self.capacity.changed()
+                self._unbook_cost(self._running)
+            if self._kept:
+                self._unbook_bytes(sum(self._kept.values()))
+            if self._claim is not None:
+                self._claim.leave()
+            if capacity.on_change is not None:
+                capacity.leases.book(self.client, -1)
+            elif not (capacity.to_run.size or capacity.to_arrive.size):
+                return
+            capacity.changed(self.client, freed=True)
+
+    # While the body arrives.
 
     def try_keep(self, size: int) -> bool:
         """Charge for bytes that stay in memory. False means that they should go to disk."""
-        with self.capacity.lock:
-            if taken := self._book_bytes(size, can_spill=True):
-                self.capacity.changed()
-            return taken
+        capacity, self._body_size = self.capacity, self._body_size + size
+        with capacity.lock:
+            pool = capacity.ledger.pool_to_keep(self.client, size, self._body_size, can_spill=True)
+            return pool is not None and self._book_bytes(pool, size)
 
     async def pin(self, size: int) -> None:
         """Charge for bytes that can't go to disk, waiting for room if need be."""
-        capacity, lanes = self.capacity, self.capacity.queue.lanes
-        lane = Lane.BEGUN if self._kept else Lane.NEW
+        capacity, queue = self.capacity, self.capacity.to_arrive
+        is_small = self._body_size + size <= SMALL_BODY
+        lane = Lane.QUICK if self._kept or is_small else Lane.SLOW  # those under way go first
         with capacity.lock:
-            skips_queue = capacity.finisher is self or self._body_size + size <= SMALL_BODY
-            if (skips_queue or not lanes[lane]) and self._book_bytes(size):
-                return capacity.changed()
-        await self._wait(lane, partial(self._book_bytes, size))
+            if capacity.finishers.get(self.client) is self:
+                lane = Lane.FINISHING  # the others may be waiting for it to finish
+            skips_line = is_small or lane is Lane.FINISHING or not queue.size
+            if skips_line and self._try_pin(size, passing=False):
+                return
+        if not await self._wait(queue, lane, partial(self._try_pin, size), self._max_wait):
+            raise busy("budget", capacity.settings.budget, queue.retry_after())
 
     def let_go(self, size: int) -> None:
         """End the charge for ``size`` bytes that were kept or pinned."""
         with self.capacity.lock:
             self._unbook_bytes(size)
-            self.capacity.changed()
+            self.capacity.changed(self.client, freed=True)
 
     def spool(self, size: int) -> None:
-        """Count ``size`` more bytes on disk, or fewer. Raises LimitExceeded past max_spool."""
-        with self.capacity.lock:
-            disk = self.capacity.ledger.disk
-            if disk.used + size > disk.size:
-                raise busy("max_spool", self.capacity.settings.max_spool)
-            disk.used += size
-            self.capacity.changed()
-
-    def close(self) -> None:
-        self.release()
-        if self._kept:
-            self.let_go(sum(self._kept.values()))
-
-    async def _wait(self, lane: Lane, attempt: Callable[[], bool]) -> None:
-        capacity, waiter = self.capacity, Waiter(lane, attempt)
+        """Count ``size`` more bytes on disk, or fewer. Raises LimitExceeded if they don't fit."""
+        capacity = self.capacity
         with capacity.lock:
-            capacity.queue.join(waiter)
-            capacity.changed()
+            if size > 0 and not capacity.ledger.has_disk_for(self.client, size, self._on_disk):
+                raise busy("max_spool", capacity.settings.max_spool)
+            capacity.ledger.disk.book(self.client, size)
+            self._on_disk += size
+            capacity.changed(self.client)
+
+    def expect_to_spool(self, size: int) -> None:
+        """Raises LimitExceeded if this client's other bodies leave no disk for this one."""
+        capacity, ledger = self.capacity, self.capacity.ledger
+        with capacity.lock:
+            if self.client in ledger.disk.by_client and not ledger.has_disk_for(
+                self.client, size, 0
+            ):
+                raise busy("max_spool", capacity.settings.max_spool)
+
+    # While it runs.
+
+    async def take_seat(self, route: str, settings: RouteSettings) -> None:
+        """Raises LimitExceeded at once (429), if the client has its most at this route already."""
+        capacity, since = self.capacity, self.capacity.clock()
+        with capacity.lock:
+            seats = capacity.seats[route]
+            claim = self._claim = Claim(seats, self.client, settings)
+            is_seated = claim.try_at_once()
+            is_hopeless = not is_seated and seats.is_hopeless(self.client, self._max_wait)
         try:
-            with anyio.move_on_after(capacity.settings.max_wait):
-                await waiter.turn.wait()
+            if is_hopeless:
+                raise busy("max_concurrent", settings.max_concurrent, seats.queue.retry_after())
+            if not is_seated and not await self._wait(
+                seats.queue, Lane.QUICK, claim.try_door, self._max_wait
+            ):
+                seats.note_overload()
+                raise busy("max_concurrent", settings.max_concurrent, seats.queue.retry_after())
+            if claim.is_at_door:
+                await seats.catch_up(settings.max_concurrent)
         finally:
+            self._seat_wait = capacity.clock() - since
+            with capacity.lock:
+                claim.clear_door()
+                capacity.changed(self.client)
+
+    def try_run(self, cost: int) -> bool:
+        """Take the whole cost, in place of the memory that the body has, if that needs no wait."""
+        capacity, queue = self.capacity, self.capacity.to_run
+        with capacity.lock:
+            if queue.size and queue.waiting_in(self.client, self._lane_to_run(cost)):
+                return self._running is not None
+            had_body = bool(self._kept)
+            if not self._book_cost(cost, queue.size > 0):
+                return False
+            if had_body or capacity.on_change is not None:
+                capacity.changed(self.client, freed=had_body)
+            return True
+
+    async def run(self, cost: int) -> None:
+        patience, self._seat_wait = self._max_wait - self._seat_wait, 0
+        queue, attempt = self.capacity.to_run, partial(self._book_cost, cost)
+        if not self.try_run(cost) and not await self._wait(
+            queue, self._lane_to_run(cost), attempt, patience
+        ):
+            raise busy("budget", self.capacity.settings.budget, queue.retry_after())
+
+    def release(self) -> None:
+        """Return the cost. This is safe to repeat, from any thread."""
+        with self.capacity.lock:
+            if self._running is not None:
+                self._unbook_cost(self._running)
+                self.capacity.changed(self.client, freed=True)
+
+    async def _wait(
+        self, queue: WaitQueue, lane: Lane, attempt: Callable[[bool], bool], patience: float
+    ) -> bool:
+        capacity, turn = self.capacity, anyio.Event()
+        waiter, since = (
+            Waiter(self.client, lane, attempt, _from_any_thread(turn.set)),
+            capacity.clock(),
+        )
+        with capacity.lock:
+            queue.join(waiter)
+            self._stir(queue)
+        try:
+            if not waiter.granted:
+                with anyio.move_on_after(patience):
+                    await (self.wait_for(turn) if self.wait_for else turn.wait())
+        finally:
+            self.waited += capacity.clock() - since
             with capacity.lock:
                 if not waiter.granted:
-                    capacity.queue.leave(waiter)
-                    capacity.changed()
-        if not waiter.granted:
-            raise busy("budget", capacity.settings.budget)
+                    queue.leave(waiter)
+                    self._stir(queue)
+        return waiter.granted
+
+    # The rest is called with the lock taken.
+
+    def _stir(self, queue: WaitQueue) -> None:
+        """The line has changed, so it may be someone's turn."""
+        is_for_memory = queue in (self.capacity.to_run, self.capacity.to_arrive)
+        if not is_for_memory:
+            queue.advance()
+        self.capacity.changed(self.client, freed=is_for_memory)
 
     def _lane_to_run(self, cost: int) -> Lane:
-        return Lane.SMALL if cost <= self.capacity.ledger.small_cost else Lane.DEAR
+        return Lane.QUICK if cost <= self.capacity.ledger.small_cost else Lane.SLOW
 
-    def _book_cost(self, cost: int) -> bool:
+    def _book_cost(self, cost: int, passing: bool) -> bool:
         if self._running is None:  # else a wait was cancelled just as its turn came
-            ledger, queue = self.capacity.ledger, self.capacity.queue
+            capacity, ledger = self.capacity, self.capacity.ledger
             replaced = self._kept.get(ledger.large_bodies, 0) if self._kept else 0
-            may_borrow = not (queue.size and queue.lanes[Lane.DEAR])
-            if (pool := ledger.pool_to_run(cost, replaced, may_borrow=may_borrow)) is None:
+            if (pool := ledger.pool_to_run(self.client, cost, replaced, passing)) is None:
                 return False
-            pool.used += cost
+            if cost > ledger.whole_share:
+                ledger.very_dear_is_running = True
+            pool.book(self.client, cost if cost <= ledger.whole_share else ledger.whole_share)
             self._running, self._cost = pool, cost
             if self._kept:
                 self._unbook_bytes(sum(self._kept.values()))
-                self._kept.clear()
+            if capacity.to_run.size:
+                capacity.to_run.note(self.client)
         return True
 
-    def _book_bytes(self, size: int, *, can_spill: bool = False) -> bool:
-        capacity, body_size = self.capacity, self._body_size + size
-        pool = capacity.ledger.pool_to_keep(size, body_size, can_spill=can_spill)
-        if pool is None and not can_spill and capacity.finisher in (None, self):
-            capacity.finisher, pool = self, capacity.ledger.large_bodies
-        if pool is not None or can_spill:
-            self._body_size = body_size
-        if pool is not None:
-            self._kept[pool] = self._kept.get(pool, 0) + size
-            pool.used += size
-        return pool is not None
+    def _unbook_cost(self, pool: Pool) -> None:
+        ledger, cost = self.capacity.ledger, self._cost
+        if cost > ledger.whole_share:
+            ledger.very_dear_is_running, cost = False, ledger.whole_share
+        pool.book(self.client, -cost)
+        self._running, self._body_size = None, 0
+
+    def _try_pin(self, size: int, passing: bool) -> bool:
+        capacity, ledger = self.capacity, self.capacity.ledger
+        pool = ledger.pool_to_keep(self.client, size, self._body_size + size, can_spill=False)
+        if pool is None:
+            if capacity.finishers.get(self.client, self) is not self:
+                return False
+            if not ledger.has_memory_for(size):
+                if capacity.overdrawn_by not in (None, self):
+                    return False
+                capacity.overdrawn_by = self
+            capacity.finishers[self.client], pool = self, ledger.large_bodies
+        self._body_size += size
+        return self._book_bytes(pool, size)
+
+    def _book_bytes(self, pool: Pool, size: int) -> bool:
+        pool.book(self.client, size)
+        self._kept[pool] = self._kept.get(pool, 0) + size
+        self.capacity.changed(self.client)
+        return True
 
     def _unbook_bytes(self, size: int) -> None:
-        kept = self._kept
-        for pool in reversed(kept):
+        capacity, kept = self.capacity, self._kept
+        for pool in reversed([*kept]):
             amount = min(size, kept[pool])
-            pool.used, kept[pool], size = pool.used - amount, kept[pool] - amount, size - amount
-        if self.capacity.finisher is self and not any(kept.values()):
-            self.capacity.finisher = None
+            pool.book(self.client, -amount)
+            kept[pool], size = kept[pool] - amount, size - amount
+            if not kept[pool]:
+                del kept[pool]
+        if not kept and capacity.finishers.get(self.client) is self:
+            del capacity.finishers[self.client]
+            if capacity.overdrawn_by is self:
+                capacity.overdrawn_by = None
+        if capacity.to_arrive.size:
+            capacity.to_arrive.note(self.client)
+
+
+def _from_any_thread(call: Callable[[], object]) -> Callable[[], object]:
+    try:
+        return partial(asyncio.get_running_loop().call_soon_threadsafe, call)
+    except RuntimeError:
+        return partial(import_module("trio").lowlevel.current_trio_token().run_sync_soon, call)

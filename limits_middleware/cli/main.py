@@ -85,7 +85,11 @@ def _parser() -> argparse.ArgumentParser:
         "serve", "run an ASGI app behind the guard, on uvicorn", "main:app --policy limits.toml"
     )
     add("app", metavar="APP", help="module:app")
-    add("--policy", metavar="FILE", help="a TOML file; without one, the safe defaults apply")
+    add(
+        "--policy",
+        metavar="FILE",
+        help="a TOML file, read again on SIGHUP; without one, the safe defaults apply",
+    )
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add(
         "--port",

@@ -1,13 +1,17 @@
 """``serve``: any ASGI app behind the guard, with no change to its code."""
 
 import logging
+import signal
+import sys
 from argparse import Namespace
 
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import OK, USAGE, UsageError, load_app, require_extra
+from limits_middleware.observe.log import logger
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
 from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.errors import PolicyError
 
 _WEBSOCKET_MARGIN = 2**20  # so that a message just over our cap gets our answer, not the server's
 
@@ -16,12 +20,15 @@ def run(options: Namespace) -> int:
     require_extra("serve", "uvicorn")
     import uvicorn
 
+    logger.setLevel(logging.INFO)
     policy = Policy.from_toml(options.policy) if options.policy else Policy()
     if not callable(app := load_app(options.app)):
         raise UsageError(f"{options.app} is not an ASGI app.")
     logging.basicConfig(format="%(levelname)s:  %(message)s")
-    logging.getLogger("limits_middleware").setLevel(logging.INFO)
-    config = uvicorn.Config(LimitsMiddleware(app, policy), options.host, options.port)
+    guarded = LimitsMiddleware(app, policy)
+    if options.policy and sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: _reload(guarded, options.policy))
+    config = uvicorn.Config(guarded, options.host, options.port)
     # uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours.
     routes, default = policy.compiled.routes, policy.compiled.default
     sockets = [route for route in routes if Match.parse(route.name).takes("WS")]
@@ -34,3 +41,12 @@ def run(options: Namespace) -> int:
     except SystemExit:  # uvicorn has said why, such as a port in use
         return USAGE
     return OK if server.started else USAGE
+
+
+def _reload(guarded: LimitsMiddleware, path: str) -> None:
+    try:
+        guarded.policy = Policy.from_toml(path)
+    except PolicyError as error:
+        logger.error("The old policy stays in force. %s", error)
+    else:
+        logger.info("Reloaded %s.", path)

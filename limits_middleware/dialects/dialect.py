@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from limits_middleware.refusal import Refusal
 from limits_middleware.scan.verdict import Caller
 
-_CLOSE_CODES = {400: 1007, 415: 1007, 413: 1009, 503: 1013}
+_CLOSE_CODES = {400: 1007, 415: 1007, 413: 1009, 429: 1013, 503: 1013}
 _POLICY_VIOLATION = 1008
 _MAX_CLOSE_REASON = 123  # bytes
+_AS_ASCII = json.JSONEncoder(separators=(",", ":")).encode
+_AS_UTF8 = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 class Reply(NamedTuple):
@@ -36,8 +38,7 @@ class Dialect:
 
     def text(self, refusal: Refusal, caller: Caller | None) -> str:
         # An id is echoed as UTF-8, since escapes would take up to three times the room.
-        document = self.document(refusal, caller or Caller())
-        text = json.dumps(document, separators=(",", ":"), ensure_ascii=not self.in_band)
+        text = (_AS_UTF8 if self.in_band else _AS_ASCII)(self.document(refusal, caller or Caller()))
         return text.encode("utf-8", "backslashreplace").decode()  # a lone surrogate stays escaped
 
     def reply(self, refusal: Refusal, caller: Caller | None = None) -> Reply:
@@ -65,7 +66,7 @@ def close_frame(refusal: Refusal) -> tuple[int, str]:
 def _completed(
     status: int, headers: list[tuple[bytes, bytes]], body: bytes, refusal: Refusal
 ) -> Reply:
-    ours = {"retry-after": "1"} if status == 503 else {}
+    ours = {"retry-after": "1"} if status in (429, 503) else {}
     ours |= {**dict(refusal.headers), "content-length": str(len(body))}
     given = {name.decode() for name, _ in headers}
     headers += [

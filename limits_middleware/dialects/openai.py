@@ -17,7 +17,8 @@ def _document(refusal: Refusal, caller: Caller) -> object:
     param = refusal.pointer or None
     if param is not None:
         param = param[1:] if param.startswith("?") else place_of(param)
-    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if refusal.status == 429 else "invalid_request_error"
+    kind = "server_error" if refusal.status >= 500 else kind
     code = refusal.limit or refusal.rule
     return {"error": {"message": refusal.detail, "type": kind, "param": param, "code": code}}
 

@@ -11,7 +11,7 @@ try:
 except ImportError as error:
     raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
 
-from limits_middleware.capacity.lease import Capacity
+from limits_middleware.capacity.capacity import Capacity
 
 _GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
     "limits_budget_bytes": ("The memory budget.", lambda c: c.ledger.total),
@@ -23,7 +23,11 @@ _GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
         "Memory taken by bodies that are arriving or waiting.",
         lambda c: c.ledger.small_bodies.used + c.ledger.large_bodies.used,
     ),
-    "limits_waiting_requests": ("Requests waiting for room in the budget.", lambda c: c.queue.size),
+    "limits_waiting_requests": ("Requests waiting for a seat or for memory.", lambda c: c.waiting),
+    "limits_active_clients": (
+        "Clients that have or wait for room.",
+        lambda c: len(c.leases.by_client),
+    ),
     "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.ledger.disk.used),
 }
 _USAGE_LABELS = ("route", "path", "limit")
@@ -43,6 +47,14 @@ class Metrics:
             "limits_near_cap", "Admitted requests that used 80% of a cap or more.",
             _USAGE_LABELS, registry=registry,
         )  # fmt: skip
+        self._waits = Histogram(
+            "limits_wait_seconds", "How long the admitted requests that had to wait did so.",
+            ("route",), buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30), registry=registry,
+        )  # fmt: skip
+        self._seats = Gauge(
+            "limits_seats_in_use", "Requests in the app, on a route with seats.",
+            ("route",), registry=registry, multiprocess_mode="livesum",
+        )  # fmt: skip
         self._gauges = {
             Gauge(name, text, registry=registry, multiprocess_mode="livesum"): read
             for name, (text, read) in _GAUGES.items()
@@ -56,8 +68,11 @@ class Metrics:
         if near:
             self._near.labels(route, path, limit).inc()
 
+    def waited(self, route: str, seconds: float) -> None:
+        self._waits.labels(route).observe(seconds)
+
     def follow(self, capacity: Capacity) -> None:
-        capacity.on_change = _Follower(self._gauges, capacity).update
+        capacity.on_change = _Follower(self._gauges, self._seats, capacity).update
 
 
 class _Follower:
@@ -67,8 +82,11 @@ class _Follower:
     and the parent, which serves nothing, has none.
     """
 
-    def __init__(self, gauges: dict[Gauge, Callable[[Capacity], int]], capacity: Capacity) -> None:
-        self._gauges, self._capacity = gauges, capacity
+    def __init__(
+        self, gauges: dict[Gauge, Callable[[Capacity], int]], seats: Gauge, capacity: Capacity
+    ) -> None:
+        self._gauges, self._seats, self._capacity = gauges, seats, capacity
+        self._seats_shown: dict[str, int] = {}
         self._shown = dict.fromkeys(gauges, 0)
         self.update(capacity)
         self._has_served = False
@@ -80,6 +98,10 @@ class _Follower:
             if change := read(capacity) - self._shown[gauge]:
                 self._shown[gauge] += change
                 gauge.inc(change)
+        for route, seats in capacity.seats.items():
+            if change := seats.taken.used - self._seats_shown.get(route, 0):
+                self._seats_shown[route] = seats.taken.used
+                self._seats.labels(route).inc(change)
 
     def before_fork(self) -> None:
         if not self._has_served:

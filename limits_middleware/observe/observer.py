@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
-from limits_middleware.capacity.lease import Capacity
+from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.observe.log import Log, logger
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import Refusal, name_of
@@ -64,7 +64,7 @@ class Observer:
         """Call it while handling the exception that a user's function raised."""
         self.log.write((hook,), f"{hook} failed", error=True, trace=True)
 
-    def admitted(self, route: Route, verdict: Verdict) -> None:
+    def admitted(self, route: Route, verdict: Verdict, waited: float) -> None:
         if verdict.clamped:
             for limit in {name_of(bound) or "clamp" for bound in verdict.clamped.values()}:
                 self._changed(route, "clamp", "clamped", limit)
@@ -73,6 +73,8 @@ class Observer:
         if self.metrics is None:
             return
         self.metrics.count(route.name, "admitted", "")
+        if waited:
+            self.metrics.waited(route.name, waited)
         for cap, used in verdict.usage(route.settings.max_body):
             limit, share = name_of(cap.amount) or cap.rule, used / max(cap.amount, 1)
             self.metrics.observe(route.name, cap.where, limit, share, near=share >= _NEAR)

@@ -42,6 +42,7 @@ class Route:
     own: Mapping[str, Any]  # the settings that it gave itself
     enforced: bool  # it is not a dry run
     holds: bool  # the app is called only once the whole body has passed
+    has_seats: bool
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
 
@@ -90,6 +91,8 @@ def compile_route(
         own=own,
         enforced=settings.mode == "enforce",
         holds=settings.hold and settings.mode == "enforce",
+        has_seats=settings.mode == "enforce"
+        and min(settings.max_concurrent, settings.max_concurrent_per_client) < UNLIMITED,
         grace=grace,
         first_wait=float(min(settings.idle_timeout, grace if settings.min_rate else UNLIMITED)),
     )
@@ -123,6 +126,10 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
                 with at(f"{group}: {rule.text!r}"):
                     if (in_form or group == "query") and OPTIONS[option].family == "json":
                         raise PolicyError(f"{option} applies to JSON. Use max_bytes or max_count.")
+                    if option == "cost" and not settings.hold:
+                        raise PolicyError(
+                            "cost is taken before the app runs, so it needs hold = true."
+                        )
                     if option in CLAMPS and in_form:
                         raise PolicyError(f"{option} can't be applied to a form.")
                     if option in CLAMPS and group != "query" and not settings.hold:

@@ -19,6 +19,8 @@ def rows(policy: CompiledPolicy, listed: Iterable[str]) -> list[Row]:
     for key, option in PROCESS_SETTINGS.items():
         if option.unit and (amount := getattr(policy.process, key)) != option.off:
             found.append(_row(None, None, key, amount, option.unit, _overflow(key), names))
+            if amount == option.default:  # it is no named limit, so it doesn't know its source
+                found[-1]["source"] = "default"
     shared = [{**row, "route": None} for row in found]
     for route in policy.routes:
         found += [row for row in route_rows(route, names) if {**row, "route": None} not in shared]

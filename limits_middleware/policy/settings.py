@@ -2,17 +2,20 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Mapping
+from inspect import iscoroutinefunction
 from types import MappingProxyType
 from typing import Any
 
 from limits_middleware.dialects import DIALECTS
-from limits_middleware.rules.amounts import parse_seconds
+from limits_middleware.rules.amounts import parse_seconds, parse_share
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, named, resolve
 from limits_middleware.rules.options import SETTINGS, Option
 from limits_middleware.scan.formats import FORMATS
 
+_CLIENT = re.compile(r"address|header\s*:\s*([a-z0-9_.-]+)")
 _CHOICES: dict[str, Collection[str]] = {
     "format": FORMATS,
     "mode": ("enforce", "report"),
@@ -45,6 +48,8 @@ def resolve_settings(
 def _amount(option: Option, value: object, names: LimitTable) -> float:
     if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
         return option.off
+    if option.unit == "share":
+        return parse_share(value)
     is_duration = option.unit == "seconds" and named(value, names) is None
     amount = parse_seconds(value) if is_duration else resolve(value, option.unit, names)
     if not amount and not option.may_be_zero:
@@ -53,8 +58,14 @@ def _amount(option: Option, value: object, names: LimitTable) -> float:
 
 
 def _checked(key: str, value: object) -> Any:
-    if key == "errors" and callable(value):
+    if key in ("errors", "client") and callable(value):
+        if key == "client" and iscoroutinefunction(value):
+            raise PolicyError("it must be a plain function: nothing would await it.")
         return value
+    if key == "client":
+        if not (found := isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())):
+            raise PolicyError(f'expected "address", "header:NAME" or a function, not {value!r}.')
+        return f"header:{found[1]}" if found[1] else "address"
     if key in _CHOICES:
         word = value.strip().lower() if isinstance(value, str) else value
         if word not in _CHOICES[key]:

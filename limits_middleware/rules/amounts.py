@@ -60,6 +60,12 @@ def parse_seconds(value: object) -> float:
     return int(value) if value == int(value) else value
 
 
+def parse_share(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise PolicyError(f"expected a number above 0 and up to 1, such as 0.75, not {value!r}.")
+    return value
+
+
 def _split(text: str, example: str) -> tuple[Decimal, str]:
     match = _QUANTITY.fullmatch(text.replace("\xa0", " "))
     if match is None:

@@ -26,7 +26,7 @@ class Option:
     noun: str = ""
     """What the phrase calls the unit, where that is not the unit's own name."""
     default: Any = None
-    """The value when a policy is silent. For an amount, it is a limit's name, or None for off."""
+    """The value when a policy is silent. For an amount, a limit's name; None is off."""
     family: str = ""
     """It applies only under formats that measure this: "json", "lines", "form" or "rpc".
     "content" is for all that look inside a body."""
@@ -48,11 +48,15 @@ RULE_OPTIONS = {
     "max_count": Option("items", 422, "takes the count past {}"),
     "clamp_max": Option("items", overflow="clamp"),
     "clamp_min": Option("items", overflow="clamp"),
+    "cost": Option("bytes", overflow="charge"),
 }
 CLAMPS = ("clamp_max", "clamp_min")
 
 Errors: TypeAlias = str | Callable[[Any], Any]
 """A dialect's name, or a function from a Refusal to a Starlette response."""
+
+Client: TypeAlias = str | Callable[[Any], object]
+"""``"address"``, ``"header:NAME"``, or a function from a scope to who is asking."""
 
 # A setting that is left out, or given as ..., is inherited. None turns a cap off.
 _Cap: TypeAlias = Amount | EllipsisType | None
@@ -79,6 +83,9 @@ class RouteArguments(TypedDict, total=False):
     max_tiny_members: _Cap
     idle_timeout: _Duration
     min_rate: _Cap
+    max_concurrent: _Cap
+    max_concurrent_per_client: _Cap
+    max_wait: _Duration
     oversized_lines: Literal["refuse", "skip"] | EllipsisType
     format: str | EllipsisType
     errors: Errors | EllipsisType
@@ -91,11 +98,12 @@ class PolicyArguments(RouteArguments, total=False):
     """The settings that Policy takes."""
 
     budget: _Cap
-    max_wait: _Duration
     spool_after: _Cap
     max_spool: _Cap
     max_drain: _Cap
     spool_dir: str | os.PathLike[str] | EllipsisType | None
+    client: Client | EllipsisType
+    client_share: float | str | EllipsisType | None
 
 
 # fmt: off
@@ -131,6 +139,10 @@ class RouteSettings:
         default="DEFAULT_IDLE_TIMEOUT", may_be_zero=False)]
     min_rate: Annotated[int, Option("bytes/s", 408, "arrived more slowly than {}",
         default="DEFAULT_MIN_RATE", off=0)]
+    max_concurrent: Annotated[int, Option("items", 503, overflow="wait", may_be_zero=False)]
+    max_concurrent_per_client: Annotated[int, Option("items", 429, "has more than {} at once",
+        "requests", may_be_zero=False)]
+    max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
     format: Annotated[str, Option(default="auto")]
     errors: Annotated[Errors | None, Option()]
@@ -145,11 +157,12 @@ class ProcessSettings:
 
     budget: Annotated[int, Option("bytes", 503,
         default="DEFAULT_BUDGET", overflow="wait", may_be_zero=False)]
-    max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
     spool_after: Annotated[int, Option("bytes", default="DEFAULT_SPOOL_AFTER", overflow="spool")]
     max_spool: Annotated[int, Option("bytes", 503, default="DEFAULT_MAX_SPOOL")]
     max_drain: Annotated[int, Option("bytes", default="DEFAULT_MAX_DRAIN", overflow="close")]
     spool_dir: Annotated[str | None, Option()]
+    client: Annotated[Client, Option(default="address")]
+    client_share: Annotated[float, Option("share", 503, default=0.75, overflow="wait", off=1)]
 # fmt: on
 
 

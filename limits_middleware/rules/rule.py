@@ -31,6 +31,8 @@ class Rule:
     """A larger number is rewritten to this, and reported."""
     clamp_min: Amount | None = None
     """A smaller number is rewritten to this, and reported."""
+    cost: Amount | None = None
+    """Bytes added to the request's cost for each non-null match, such as for a file it names."""
 
     def __new__(cls, **options: object) -> Self:
         for option in options.keys() - RULE_OPTIONS.keys():

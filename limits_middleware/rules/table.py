@@ -76,6 +76,8 @@ class Table:
     ) -> None:
         self.caps = [Cap("", UNLIMITED)] * (WIDEST + 1)
         self.roots: dict[str | None, int] = {}
+        self.costs: list[tuple[int, int]] = []
+        """For each ``cost`` option, the slot that counts its matches, and the cost of one."""
         self._slots: dict[tuple[int, str], int] = {}
         self._any_string = self._any_container = self._numeric_string = NO_CAP
         if settings is not None:
@@ -105,6 +107,9 @@ class Table:
 
     def new_tally(self) -> "array[int]":
         return array("q", [0]) * len(self.caps)
+
+    def added_cost(self, tally: "array[int]") -> int:
+        return sum(tally[slot] * each for slot, each in self.costs)
 
     def add_rules(
         self, name: str | None, rules: Sequence[BoundRule], *, json_in_strings: bool = False
@@ -169,7 +174,7 @@ class Table:
             json_cap=tightest(slots("max_json_bytes")),
             items_cap=tightest(slots("max_items"), self._any_container),
             totals=tuple(slots("max_total_bytes")),
-            counts=tuple(slots("max_count")),
+            counts=(*slots("max_count"), *slots("cost")),
             clamp_min=low,
             clamp_max=high,
         )
@@ -177,7 +182,11 @@ class Table:
     def _slot(self, rule: BoundRule, option: str, prefix: str) -> int:
         # One slot for each rule, however many nodes it reaches: its totals are shared.
         key = id(rule), option
-        if key not in self._slots:
+        if key not in self._slots and option == "cost":
+            self._slots[key] = len(self.caps)
+            self.costs.append((len(self.caps), int(rule.options[option])))
+            self.caps.append(Cap(option, UNLIMITED, prefix + rule.text))
+        elif key not in self._slots:
             self._slots[key] = self._add(Cap(option, rule.options[option], prefix + rule.text))
         return self._slots[key]
 

@@ -27,6 +27,8 @@ def glance(plan: Plan, body: bytes) -> Verdict | None:
     elif not _passes(plan, plan.new_scanner(tally, plan.root), body):
         return None
     cost = int(json_cost(len(body), tally) * plan.settings.cost_factor)
+    if plan.json.costs:
+        cost += plan.json.added_cost(tally)
     return Verdict(cost, len(body), ((plan.json.caps, tally),))
 
 

@@ -114,7 +114,7 @@ class Inspection:
         if self._as_sent is not None:
             cost = max(cost, self._as_sent.cost(decoder.received))
         return Verdict(
-            cost=int(cost * self._plan.settings.cost_factor),
+            cost=int(cost * self._plan.settings.cost_factor) + findings.added_cost(),
             size=decoder.size,
             tallies=tuple(findings.tallies),
             refusal=self.refusal,

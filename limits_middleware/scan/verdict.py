@@ -64,6 +64,7 @@ class Findings:
 
     def __init__(self) -> None:
         self.tallies: list[tuple[Sequence[Cap], Sequence[int]]] = []
+        self._priced: list[tuple[Table, array[int]]] = []
         self.clamped: dict[str, int] = {}
         self.skipped: list[SkippedLine] = []
         self.skip_count = self.listed = self.watched = 0
@@ -77,7 +78,13 @@ class Findings:
 
     def new_tally(self, table: Table) -> "array[int]":
         self.tallies.append((table.caps, tally := table.new_tally()))
+        if table.costs:
+            self._priced.append((table, tally))
         return tally
+
+    def added_cost(self) -> int:
+        """What the rules' ``cost`` options come to."""
+        return sum(table.added_cost(tally) for table, tally in self._priced)
 
     def note_use(self, cap: Cap, used: int) -> None:
         self.tallies.append(([cap], [used]))

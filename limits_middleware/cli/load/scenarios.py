@@ -21,7 +21,7 @@ from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.amounts import UNLIMITED
-from limits_middleware.rules.options import CLAMPS
+from limits_middleware.rules.options import OPTIONS
 from limits_middleware.rules.paths import Path, Wildcard
 from limits_middleware.rules.rule import BoundRule
 from limits_middleware.scan.headers import MULTIPART, URLENCODED, BodyHeaders
@@ -85,7 +85,7 @@ class Planner:
     def _add_rule(self, group: str, rule: BoundRule) -> None:
         place = f"{group.partition('.')[2]} {'?' if group == 'query' else ''}{rule.text}".strip()
         for option, amount in rule.options.items():
-            if option not in CLAMPS:
+            if OPTIONS[option].status is not None:
                 self._add_cap(
                     f"{place} {option}",
                     option,

@@ -9,7 +9,11 @@ from limits_middleware.policy.inventory import route_rows
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas.derive import operations
 
-_DESCRIPTIONS = {"413": "A size limit was crossed.", "422": "A count or shape limit was crossed."}
+_DESCRIPTIONS = {
+    "413": "A size limit was crossed.",
+    "422": "A count or shape limit was crossed.",
+    "429": "This client has asked for too much.",
+}
 
 
 def annotate_openapi(document: Mapping[str, Any], policy: Policy) -> dict[str, Any]:
