@@ -13,6 +13,7 @@ BENCHMARKS = (
     "bursts",
     "fairness",
     "overload",
+    "quotas",
     "store",
     "compare",
 )

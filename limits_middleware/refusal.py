@@ -137,6 +137,9 @@ def citation(amount: float) -> str:
 
 def format_amount(amount: float, unit: str) -> str:
     """``1 MiB`` where that is exact, else ``1,500 bytes``."""
+    counted, slash, period = unit.partition("/")
+    if slash and period != "s":
+        return f"{format_amount(amount, counted)}/{period}"
     if unit == "bytes" and amount:
         for suffix, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
             if amount % size == 0:

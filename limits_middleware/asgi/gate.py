@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
@@ -10,6 +11,7 @@ from limits_middleware.asgi.clients import identifier
 from limits_middleware.asgi.wrapped import PathReader
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.lease import Lease
+from limits_middleware.capacity.quota import Charge, Quotas, charges_for
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
 from limits_middleware.observe.observer import Observer
@@ -18,6 +20,9 @@ from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import Verdict
+
+if TYPE_CHECKING:
+    from limits_middleware.capacity.quota_store import Store
 
 _DRY_RUN_SHARE = 1 / 8  # of the budget
 
@@ -39,7 +44,16 @@ class Gate:
         dry = replace(self.process, budget=int(self.process.budget * _DRY_RUN_SHARE), max_spool=0)
         self.dry_run_capacity = Capacity(dry, 0)
         self.identify, self._paths = identifier(self.process.client, observer), PathReader(app)
+        self.quotas = Quotas(self.limits.MAX_QUOTA_COUNTS, self._open_store())
         observer.started(self.capacity)
+
+    def _open_store(self) -> "Store | None":
+        if self.process.quota_store is None:
+            return None
+        from limits_middleware.capacity.quota_store import Store  # needs an extra
+
+        timeout, pause = self.limits.QUOTA_STORE_TIMEOUT / 1000, self.limits.QUOTA_STORE_PAUSE
+        return Store(self.process.quota_store, timeout, pause, self.observer.store_changed)
 
     def open(self, scope: Scope) -> "Ticket":
         if type(scope["headers"]) is not list:  # any iterable is allowed, and we must not use it up
@@ -86,7 +100,7 @@ class Ticket(Admission):
         return self.lease
 
     def admit_now(self, verdict: Verdict, scope: Scope) -> bool:
-        """Let in what has passed and needs no seat, if that takes no waiting."""
+        """Let in what has passed, and needs no seat and no quota, if that takes no waiting."""
         if (cost := verdict.cost) and not self.open_lease(scope).try_run(cost):
             return False
         self.verdict = verdict
@@ -94,16 +108,43 @@ class Ticket(Admission):
             self.gate.observer.admitted(self.route, verdict, self.waited)
         return True
 
-    async def take_room(self, verdict: Verdict, scope: Scope, *, seat: bool) -> Verdict:
-        """Wait for a seat and the cost, if the request has passed. Returns how that turned out."""
+    def foresee(self, length: int, scope: Scope) -> None:
+        """Raises LimitExceeded for a body of this declared length that isn't worth reading."""
+        self.gate.quotas.check(self._charges(length, scope))
+        self.open_lease(scope).expect_to_spool(length)
+
+    async def take_room(
+        self, verdict: Verdict, scope: Scope, *, seat: bool = True, quota: bool = True
+    ) -> Verdict:
+        """Take a seat, the cost and the quotas, if the request has passed. Returns the outcome.
+
+        Quotas are checked first, so that a client with none left doesn't wait, and charged last,
+        so that a request which is refused for anything else uses none.
+        """
+        route, quotas = self.route, self.gate.quotas
+        if verdict.refusal is not None:
+            return verdict
         try:
-            if verdict.refusal is None and seat and self.route.has_seats:
-                await self.open_lease(scope).take_seat(self.route.name, self.route.settings)
-            if verdict.refusal is None and verdict.cost:
+            if charges := self._charges(verdict.size, scope) if quota and route.quotas else []:
+                quotas.check(charges)
+            if seat and route.has_seats:
+                await self.open_lease(scope).take_seat(route.name, route.settings)
+            if verdict.cost and route.enforced:
                 await self.open_lease(scope).run(verdict.cost)
+            if charges:
+                await quotas.charge(charges)
         except LimitExceeded as error:
             return verdict._replace(refusal=error.refusal)
         return verdict
+
+    async def charge_late(self, size: int, scope: Scope) -> None:
+        """For bytes that a streamed body had beyond its declared length."""
+        if size > 0 and self.route.quotas:
+            await self.gate.quotas.charge(self._charges(size, scope, requests=0), overdraw=True)
+
+    def _charges(self, size: int, scope: Scope, requests: int = 1) -> list[Charge]:
+        client, is_dry = self.open_lease(scope).client, not self.route.enforced
+        return charges_for(self.route.quotas, client, size, requests=requests, dry=is_dry)
 
     def conclude(self, verdict: Verdict, scope: Scope) -> None:
         """Record the outcome of a request that needs no more room."""

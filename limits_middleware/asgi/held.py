@@ -35,7 +35,7 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
                     else None
                 )
                 message = {**message, "more_body": False}
-            if verdict is not None and not route.has_seats and ticket.admit_now(verdict, scope):
+            if verdict is not None and route.needs_only_memory and ticket.admit_now(verdict, scope):
                 return await app(scope, _replaying(message, receive), send)
             if verdict is not None and (not body or _can_keep(ticket, scope, len(body))):
                 if not await _admit(ticket, verdict, scope, receive):
@@ -69,7 +69,7 @@ async def _admit(ticket: Ticket, verdict: Verdict, scope: Scope, receive: Receiv
     if ticket.route.settings.max_wait > _WORTH_WATCHING:
         lease.wait_for = partial(wait_unless_client_leaves, receive)
     try:
-        ticket.conclude(await ticket.take_room(verdict, scope, seat=True), scope)
+        ticket.conclude(await ticket.take_room(verdict, scope), scope)
     except ClientLeft:
         return False
     finally:
@@ -115,7 +115,7 @@ class _Held(Exchange):
         await self.intake.advance()
         try:
             if self.headers.length > self.ticket.gate.process.spool_after:
-                self.ticket.open_lease(self.scope).expect_to_spool(self.headers.length)
+                self.ticket.foresee(self.headers.length, self.scope)
         except LimitExceeded as error:
             self.intake.fail(error.refusal)
         while not self.ended and self.intake.refusal is None:

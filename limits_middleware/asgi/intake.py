@@ -38,6 +38,11 @@ class Intake:
         verdict = self.inspection.verdict()
         return verdict._replace(refusal=self.failure) if self.failure else verdict
 
+    def dry_verdict(self) -> Verdict:
+        """In report mode a 503 is only the dry run's own lack of room, so it is left out."""
+        is_own = self.failure is not None and self.failure.status == 503
+        return self.inspection.verdict() if is_own else self.verdict()
+
     def fail(self, refusal: Refusal) -> None:
         if self.refusal is None:
             self.failure = refusal

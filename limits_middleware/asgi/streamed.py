@@ -20,24 +20,40 @@ class ResponseAborted(RuntimeError):
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
     exchange = _Streamed(ticket, scope, receive, send)
     try:
-        await exchange.intake.advance()
+        await exchange.admit()
         await (exchange.enforce(app) if ticket.route.enforced else exchange.report(app))
     finally:
         await exchange.intake.close()
+        await exchange.charge_the_rest()
 
 
 class _Streamed(Exchange):
     _responding = _responded = _reported = False
+    _charged: int | None = None  # bytes, once it has been admitted
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
         super().__init__(ticket, scope, receive, send)
         self._unchecked: deque[Message] = deque()  # these outlast a cancelled receive()
 
+    async def admit(self) -> None:
+        """The body is yet to come, so a quota is charged for the length that it declares."""
+        ticket, intake = self.ticket, self.intake
+        await intake.advance()
+        # It takes at least a byte, or a client that declares nothing would never be stopped.
+        expected = max(self.headers.length, 1)
+        outcome = await ticket.take_room(intake.verdict()._replace(size=expected), self.scope)
+        if outcome.refusal is None:
+            self._charged = expected
+        else:
+            intake.fail(outcome.refusal)
+        ticket.verdict = outcome
+
+    async def charge_the_rest(self) -> None:
+        if self._charged is not None and self.ticket.route.quotas:
+            await self.ticket.charge_late(self.intake.verdict().size - self._charged, self.scope)
+
     async def enforce(self, app: ASGIApp) -> None:
         ticket, intake = self.ticket, self.intake
-        ticket.verdict = await ticket.take_room(intake.verdict(), self.scope, seat=True)
-        if ticket.verdict.refusal is not None:
-            intake.fail(ticket.verdict.refusal)
         try:
             if intake.refusal is None:
                 await call_app(app, self.scope, self._receive_checked, self._send, ticket.verdict)
@@ -90,8 +106,7 @@ class _Streamed(Exchange):
     def _report(self) -> None:
         if not self._reported:
             self._reported = True
-            # The intake's own failure would be only the dry run's lack of room.
-            self.ticket.conclude(self.intake.inspection.verdict(), self.scope)
+            self.ticket.conclude(self.intake.dry_verdict(), self.scope)
 
     async def _send(self, message: Message) -> None:
         if self.intake.refusal is not None:

@@ -31,7 +31,7 @@ async def converse(
         inspection = Inspection(plan, BodyHeaders(), scope.get("query_string", b""))
         await (handshake := Intake(inspection, ticket.open_lease(scope))).advance()
         verdict = handshake.verdict()._replace(cost=0)  # only messages are charged
-        ticket.conclude(await ticket.take_room(verdict, scope, seat=True), scope)
+        ticket.conclude(await ticket.take_room(verdict, scope, quota=False), scope)
     try:
         with suppress(_Closed):
             if not ticket.route.enforced:
@@ -66,7 +66,7 @@ class _Incoming:
         await self.intake.advance()
         if not ticket.route.enforced:
             await self.intake.close()
-            ticket.conclude(self.intake.inspection.verdict(), scope)
+            ticket.conclude(await ticket.take_room(self.intake.dry_verdict(), scope), scope)
             return self._message
         if not self._concluded:
             ticket.conclude(await ticket.take_room(self.intake.verdict(), scope, seat=False), scope)
@@ -108,12 +108,9 @@ class _Socket:
                 data = (
                     message.get("bytes") if text is None else text.encode("utf-8", "surrogatepass")
                 )
+                is_simple = ticket.route.enforced and not ticket.route.quotas
                 verdict = glance(ticket.route.plan, data) if data else NO_BODY
-                if (
-                    verdict is not None
-                    and ticket.route.enforced
-                    and ticket.admit_now(verdict, self._scope)
-                ):
+                if verdict is not None and is_simple and ticket.admit_now(verdict, self._scope):
                     return message
                 self.pending = _Incoming(ticket, lease, message, data or b"")
                 del message, text, data

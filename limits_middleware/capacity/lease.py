@@ -1,9 +1,7 @@
 """One request's handle on what is shared."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from importlib import import_module
 
 import anyio
 
@@ -11,6 +9,7 @@ from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.ledger import SMALL_BODY, ClientKey, Pool
 from limits_middleware.capacity.queue import Lane, Waiter, WaitQueue
 from limits_middleware.capacity.seats import Claim
+from limits_middleware.capacity.waking import from_any_thread
 from limits_middleware.refusal import LimitExceeded, Refusal, name_of
 from limits_middleware.rules.options import OPTIONS, RouteSettings
 
@@ -171,7 +170,7 @@ class Lease:
     ) -> bool:
         capacity, turn = self.capacity, anyio.Event()
         waiter, since = (
-            Waiter(self.client, lane, attempt, _from_any_thread(turn.set)),
+            Waiter(self.client, lane, attempt, from_any_thread(turn.set)),
             capacity.clock(),
         )
         with capacity.lock:
@@ -258,10 +257,3 @@ class Lease:
                 capacity.overdrawn_by = None
         if capacity.to_arrive.size:
             capacity.to_arrive.note(self.client)
-
-
-def _from_any_thread(call: Callable[[], object]) -> Callable[[], object]:
-    try:
-        return partial(asyncio.get_running_loop().call_soon_threadsafe, call)
-    except RuntimeError:
-        return partial(import_module("trio").lowlevel.current_trio_token().run_sync_soon, call)

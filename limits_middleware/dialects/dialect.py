@@ -10,6 +10,7 @@ from limits_middleware.scan.verdict import Caller
 
 _CLOSE_CODES = {400: 1007, 415: 1007, 413: 1009, 429: 1013, 503: 1013}
 _POLICY_VIOLATION = 1008
+_LONG_WAIT = 60  # seconds
 _MAX_CLOSE_REASON = 123  # bytes
 _AS_ASCII = json.JSONEncoder(separators=(",", ":")).encode
 _AS_UTF8 = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
@@ -33,6 +34,8 @@ class Dialect:
     media_type: str = "application/json"
     in_band: bool = False
     """A refusal is an ordinary answer to the caller: status 200, or a WebSocket message."""
+    is_vendors: bool = False
+    """Its clients retry by themselves, unless ``x-should-retry`` tells them not to."""
     selectable: bool = True
     """The ``errors`` setting may name it."""
 
@@ -45,6 +48,8 @@ class Dialect:
         answers_caller = self.in_band and caller is not None and caller.id is not None
         body = self.text(refusal, caller).encode() + b"\n"  # the drain sends this newline last
         headers = [(b"content-type", self.media_type.encode())]
+        if self.is_vendors and int(dict(refusal.headers).get("retry-after", 0)) > _LONG_WAIT:
+            headers.append((b"x-should-retry", b"false"))
         return _completed(200 if answers_caller else refusal.status, headers, body, refusal)
 
 

@@ -26,8 +26,10 @@ def _document(refusal: Refusal, caller: Caller) -> object:
 def _recognise(status: int, document: Any) -> tuple[int, str] | None:
     match document:
         case {"error": {"code": str(code), "param": _}}:
-            return (status, code) if code.upper().startswith(("MAX_", "DEFAULT_")) else None
+            return (
+                (status, code) if code.upper().startswith(("MAX_", "DEFAULT_", "QUOTA")) else None
+            )
     return None
 
 
-DIALECT = Dialect(_document, _recognise, ("LimitError", _SCHEMA))
+DIALECT = Dialect(_document, _recognise, ("LimitError", _SCHEMA), is_vendors=True)

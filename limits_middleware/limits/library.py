@@ -1,6 +1,6 @@
 """The library's own entries in the constant table."""
 
-from limits_middleware.limits.limit import GIB, KIB, MIB, cut, refused, setting, split
+from limits_middleware.limits.limit import GIB, KIB, MIB, cut, dropped, refused, setting, split
 
 # fmt: off
 
@@ -48,6 +48,14 @@ DEFAULT_MAX_DRAIN = cut("DEFAULT_MAX_DRAIN", 256 * MIB, "bytes",
     "What is discarded after a refusal, so that the client can read it.")
 MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may take.")
 MAX_DRAIN_IDLE_SECONDS = cut("MAX_DRAIN_IDLE_SECONDS", 1, "seconds", "The silence that ends it.")
+
+# Quotas.
+MAX_QUOTA_COUNTS = dropped("MAX_QUOTA_COUNTS", 100_000, "items",
+    "Counts that one process keeps, one for each client and quota; the least recently used go.")
+QUOTA_STORE_TIMEOUT = cut("QUOTA_STORE_TIMEOUT", 50, "milliseconds",
+    "One call to the quota store; then the process counts for itself.")
+QUOTA_STORE_PAUSE = setting("QUOTA_STORE_PAUSE", 2, "seconds",
+    "How long a failing quota store is left alone.")
 
 # JSON Lines batches.
 MAX_JSONL_LINE_BYTES = refused("MAX_JSONL_LINE_BYTES", 8 * MIB, "bytes",

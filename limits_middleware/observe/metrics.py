@@ -55,6 +55,10 @@ class Metrics:
             "limits_seats_in_use", "Requests in the app, on a route with seats.",
             ("route",), registry=registry, multiprocess_mode="livesum",
         )  # fmt: skip
+        self._store_down = Gauge(
+            "limits_quota_store_down", "Processes that count for themselves, as their store fails.",
+            registry=registry, multiprocess_mode="livesum",
+        )  # fmt: skip
         self._gauges = {
             Gauge(name, text, registry=registry, multiprocess_mode="livesum"): read
             for name, (text, read) in _GAUGES.items()
@@ -70,6 +74,9 @@ class Metrics:
 
     def waited(self, route: str, seconds: float) -> None:
         self._waits.labels(route).observe(seconds)
+
+    def store_changed(self, *, is_down: bool) -> None:
+        self._store_down.inc(1 if is_down else -1)
 
     def follow(self, capacity: Capacity) -> None:
         capacity.on_change = _Follower(self._gauges, self._seats, capacity).update

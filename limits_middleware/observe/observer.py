@@ -60,6 +60,16 @@ class Observer:
             except Exception:
                 self.hook_failed("the on_refusal hook")
 
+    def store_changed(self, cause: str | None) -> None:
+        """The quota store has begun to fail, for this cause, or (None) it is back."""
+        if cause is None:
+            self.log.write(("store",), "the quota store is back")
+        else:
+            line = f"the quota store is failing, so this process counts for itself ({cause})"
+            self.log.write(("store",), line, error=True)
+        if self.metrics is not None:
+            self.metrics.store_changed(is_down=cause is not None)
+
     def hook_failed(self, hook: str) -> None:
         """Call it while handling the exception that a user's function raised."""
         self.log.write((hook,), f"{hook} failed", error=True, trace=True)

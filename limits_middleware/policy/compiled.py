@@ -21,6 +21,7 @@ from limits_middleware.rules.options import (
     RouteSettings,
 )
 from limits_middleware.rules.paths import parse_name, parse_path
+from limits_middleware.rules.quotas import Quota, resolve_quotas
 from limits_middleware.rules.rule import BoundRule, bind
 from limits_middleware.rules.table import Table
 from limits_middleware.scan.formats import FORMATS, formats_for
@@ -43,6 +44,8 @@ class Route:
     enforced: bool  # it is not a dry run
     holds: bool  # the app is called only once the whole body has passed
     has_seats: bool
+    quotas: tuple[Quota, ...]
+    needs_only_memory: bool
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
 
@@ -82,6 +85,10 @@ def compile_route(
         settings = replace(settings, errors=None)  # an RPC client can't read the policy's default
     _check_usable(settings, rules)
     grace, errors = names.MIN_RATE_GRACE, settings.errors
+    with at("quota"):
+        quotas = resolve_quotas(settings.quota, names)
+    most_seats = min(settings.max_concurrent, settings.max_concurrent_per_client)
+    has_seats = settings.mode == "enforce" and most_seats < UNLIMITED
     return Route(
         name=given.match if given else DEFAULT_ROUTE,
         plan=_plan(settings, rules, max_drain),
@@ -91,8 +98,9 @@ def compile_route(
         own=own,
         enforced=settings.mode == "enforce",
         holds=settings.hold and settings.mode == "enforce",
-        has_seats=settings.mode == "enforce"
-        and min(settings.max_concurrent, settings.max_concurrent_per_client) < UNLIMITED,
+        has_seats=has_seats,
+        quotas=quotas,
+        needs_only_memory=not (has_seats or quotas),
         grace=grace,
         first_wait=float(min(settings.idle_timeout, grace if settings.min_rate else UNLIMITED)),
     )

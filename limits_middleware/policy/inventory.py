@@ -23,7 +23,12 @@ def rows(policy: CompiledPolicy, listed: Iterable[str]) -> list[Row]:
                 found[-1]["source"] = "default"
     shared = [{**row, "route": None} for row in found]
     for route in policy.routes:
-        found += [row for row in route_rows(route, names) if {**row, "route": None} not in shared]
+        for row in route_rows(route, names):
+            # A route's own quota is an allowance apart, even if it is as large as the policy's.
+            if {**row, "route": None} not in shared or (
+                row["rule"] == "quota" and "quota" in route.own
+            ):
+                found.append(row)
     used = {row["limit"] for row in found}
     for limit in (names[name] for name in listed if name not in used):
         found.append(_row(None, None, None, limit, limit.unit, limit.overflow, names))
@@ -39,6 +44,11 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
             yield _row(route.name, None, key, amount, option.unit, _overflow(key, route), names)
         elif key in route.own and route.name != DEFAULT_ROUTE:
             yield _row(route.name, None, key, None, option.unit, "off", names)
+    for quota in route.quotas:
+        unit = f"{quota.unit}/{quota.period}"
+        yield _row(route.name, None, "quota", quota.amount, unit, _overflow("quota", route), names)
+    if "quota" in route.own and not route.quotas:
+        yield _row(route.name, None, "quota", None, "", "off", names)
     for group, bound in route.rules.items():
         prefix = {"fields": "", "query": "?"}.get(group, f"{group.partition('.')[2]}: ")
         for rule in bound:

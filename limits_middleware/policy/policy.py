@@ -26,6 +26,7 @@ from limits_middleware.rules.options import (
     PolicyArguments,
     ProcessSettings,
 )
+from limits_middleware.rules.quotas import amounts_in
 from limits_middleware.rules.rule import options_of
 
 T = TypeVar("T")
@@ -64,6 +65,8 @@ class Policy:
             raise PolicyError(f"limits: expected a table of amounts by name, not {limits!r}.")
         explicit = MappingProxyType(dict(limits or {}))
         uses = [(value, OPTIONS[key].unit) for key, value in _given(own_routes, settings)]
+        for given_settings in (settings, *(route.settings for route in own_routes)):
+            uses += amounts_in(given_settings.get("quota", ()))
         _check_names(explicit, [*(amount for amount, _ in uses), *explicit.values()])
         names = LimitTable(explicit, uses)
         process = ProcessSettings(**resolve_settings(PROCESS_SETTINGS, settings, names))

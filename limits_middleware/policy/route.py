@@ -52,7 +52,7 @@ class RoutePolicy:
             for key in given.keys() - ROUTE_SETTINGS.keys():
                 raise _unknown_key(key)
             Match.parse(match)
-            settings = checked_settings(given)
+            settings = checked_settings(given, " ".join(match.split()))
             reader = _path_or_name  # which it is can depend on the policy's format
             if "format" in settings:
                 reader = parse_name if FORMATS[settings["format"]].flat else parse_path

@@ -4,15 +4,18 @@ import math
 import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from inspect import iscoroutinefunction
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
+from urllib.parse import urlsplit
 
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.rules.amounts import parse_seconds, parse_share
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, named, resolve
 from limits_middleware.rules.options import SETTINGS, Option
+from limits_middleware.rules.quotas import Written
 from limits_middleware.scan.formats import FORMATS
 
 _CLIENT = re.compile(r"address|header\s*:\s*([a-z0-9_.-]+)")
@@ -24,12 +27,35 @@ _CHOICES: dict[str, Collection[str]] = {
 }
 
 
-def checked_settings(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The settings that were given. Amounts are checked later, once their names are known."""
+class _StoreUrl(str):
+    """It may have a password, so it is never shown."""
+
+    def __repr__(self) -> str:
+        return f"'{self.partition(':')[0]}://...'"
+
+    @classmethod
+    def checked(cls, value: object) -> Self:
+        with suppress(ValueError):  # its message could quote a piece of the password
+            url = urlsplit(text := str(value).strip())
+            is_tcp = url.scheme in ("valkey", "valkeys", "redis", "rediss") and url.port != 0
+            if (
+                is_tcp and url.hostname and re.fullmatch(r"/?\d*", url.path)
+            ) or url.scheme == "unix":
+                return cls(text)
+        raise PolicyError(
+            "expected a URL like valkey://:PASSWORD@HOST:6379/0, with the password percent-encoded."
+        )
+
+
+def checked_settings(arguments: Mapping[str, Any], owner: str = "") -> Mapping[str, Any]:
+    """The settings that were given. Amounts are checked later, once their names are known.
+
+    ``owner`` is the match of the route that they belong to.
+    """
     settings = {key: arguments[key] for key in SETTINGS if arguments.get(key, ...) is not ...}
     for key, value in settings.items():
         with at(key):
-            settings[key] = _checked(key, value)
+            settings[key] = Written.at(owner, value) if key == "quota" else _checked(key, value)
     return MappingProxyType(settings)
 
 
@@ -62,6 +88,8 @@ def _checked(key: str, value: object) -> Any:
         if key == "client" and iscoroutinefunction(value):
             raise PolicyError("it must be a plain function: nothing would await it.")
         return value
+    if key == "quota_store" and value is not None:
+        return _StoreUrl.checked(value)
     if key == "client":
         if not (found := isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())):
             raise PolicyError(f'expected "address", "header:NAME" or a function, not {value!r}.')

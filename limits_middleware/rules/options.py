@@ -5,7 +5,7 @@ keyword argument that Policy and RoutePolicy share. No other list of them exists
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from types import EllipsisType
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict, get_args
@@ -86,6 +86,7 @@ class RouteArguments(TypedDict, total=False):
     max_concurrent: _Cap
     max_concurrent_per_client: _Cap
     max_wait: _Duration
+    quota: str | Sequence[str] | EllipsisType | None
     oversized_lines: Literal["refuse", "skip"] | EllipsisType
     format: str | EllipsisType
     errors: Errors | EllipsisType
@@ -102,6 +103,7 @@ class PolicyArguments(RouteArguments, total=False):
     max_spool: _Cap
     max_drain: _Cap
     spool_dir: str | os.PathLike[str] | EllipsisType | None
+    quota_store: str | EllipsisType | None
     client: Client | EllipsisType
     client_share: float | str | EllipsisType | None
 
@@ -143,6 +145,7 @@ class RouteSettings:
     max_concurrent_per_client: Annotated[int, Option("items", 429, "has more than {} at once",
         "requests", may_be_zero=False)]
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
+    quota: Annotated[tuple[str, ...], Option(status=429, default=())]
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
     format: Annotated[str, Option(default="auto")]
     errors: Annotated[Errors | None, Option()]
@@ -161,6 +164,7 @@ class ProcessSettings:
     max_spool: Annotated[int, Option("bytes", 503, default="DEFAULT_MAX_SPOOL")]
     max_drain: Annotated[int, Option("bytes", default="DEFAULT_MAX_DRAIN", overflow="close")]
     spool_dir: Annotated[str | None, Option()]
+    quota_store: Annotated[str | None, Option()]
     client: Annotated[Client, Option(default="address")]
     client_share: Annotated[float, Option("share", 503, default=0.75, overflow="wait", off=1)]
 # fmt: on

@@ -23,7 +23,11 @@ def annotate_openapi(document: Mapping[str, Any], policy: Policy) -> dict[str, A
         route = policy.compiled.router.find(method, path)
         rows = [*route_rows(route, policy.limits)]
         if "requestBody" not in operation and method in ("GET", "HEAD", "DELETE", "OPTIONS"):
-            rows = [row for row in rows if (row["path"] or "").startswith("?")]
+            rows = [
+                row
+                for row in rows
+                if (row["path"] or "").startswith("?") or row["overflow"] == "refuse 429"
+            ]
         if not rows:
             continue
         shown = ("path", "rule", "limit", "value", "unit", "overflow")

@@ -1,0 +1,89 @@
+"""What a quota adds to a request, and what a sick store does to a service. It needs Redis."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from time import perf_counter
+
+import valkey
+
+from benchmarks.clients import GREEDY, Connection, busy_app
+from benchmarks.clients import request as http_request
+from benchmarks.redis_server import StoreServer
+from benchmarks.report import against, mib, table
+from benchmarks.servers import Server
+from benchmarks.speed import prose, race, reader, request
+from limits_middleware import LimitsMiddleware, Policy
+
+ROOMY = ["1,000,000,000 requests/hour", "1 TiB/hour"]
+TIMES, PHASE = 100, 4
+
+
+async def added(store: StoreServer) -> list[list[str]]:
+    async def ping() -> None:
+        for _ in range(TIMES):
+            client.ping()
+
+    async def at_once() -> None:
+        await asyncio.gather(*(request(apps[-1], body)() for _ in range(TIMES)))
+
+    def calls() -> tuple[int, int]:
+        stats = client.info("commandstats")["cmdstat_evalsha"]
+        return stats["calls"], stats["usec"]
+
+    client, body = valkey.from_url(store.url), prose(2, 93)  # type: ignore[no-untyped-call]
+    policies = (Policy(), Policy(quota=ROOMY), Policy(quota=ROOMY, quota_store=store.url))
+    apps = [LimitsMiddleware(reader, policy) for policy in policies]
+    none, local, stored, burst, round_trip = await race(
+        *(request(app, body, times=TIMES) for app in apps), at_once, ping, seconds=3
+    )
+    before = calls()
+    await request(apps[-1], body, times=1000)()
+    count, microseconds = (after - was for after, was in zip(calls(), before, strict=True))
+    return [
+        ["added in process", f"{1e6 * (local - none) / TIMES:.0f} µs"],
+        ["added with the store", f"{1e6 * (stored - none) / TIMES:.0f} µs"],
+        ["the same, for each of 100 requests at once", f"{1e6 * (burst - none) / TIMES:.0f} µs"],
+        ["a bare PING", f"{1e6 * round_trip / TIMES:.0f} µs"],
+        ["round trips for an admitted request", f"{count / 1000:.2f}"],
+        ["the store's own time for it", f"{microseconds / 1000:.0f} µs"],
+    ]
+
+
+async def under_load(server: Server, store: StoreServer) -> list[list[str]]:
+    async def client(end: float) -> None:
+        connection = await Connection.open(server, GREEDY)
+        while (started := perf_counter()) < end:
+            statuses[await connection.ask(http_request("/parse", b"[]"))] += 1
+            times.append(perf_counter() - started)
+            await asyncio.sleep(0.01)
+        connection.close()
+
+    rows = []
+    phases: dict[str, Callable[[], object]] = {
+        "healthy": int,
+        "frozen": store.freeze,
+        "thawed": store.thaw,
+        "killed": store.kill,
+        "restarted": store.start,
+    }
+    for name, event in phases.items():
+        statuses, times = Counter[int](), list[float]()
+        clients = asyncio.gather(*(client(perf_counter() + PHASE) for _ in range(16)))
+        await asyncio.sleep(0.2)
+        await asyncio.to_thread(event)
+        await clients
+        answers = ", ".join(f"{count:,} × {status}" for status, count in statuses.items())
+        slowest = against(f"{1000 * max(times):.0f}", max(times) <= 0.1)
+        rows.append(
+            [name, against(answers, statuses.keys() == {200}), slowest, mib(server.memory("VmRSS"))]
+        )
+    return rows
+
+
+def main() -> None:
+    with StoreServer() as store:
+        table("Two quotas on a 300 B request", ["", "Time"], asyncio.run(added(store)))
+        with busy_app("ours", quota=ROOMY, quota_store=store.url) as server:
+            rows = asyncio.run(under_load(server, store))
+    table("16 clients on uvicorn", ["The store is", "Answers", "Slowest, ms", "RSS, MiB"], rows)
