@@ -9,6 +9,7 @@ BENCHMARKS = (
     "cost",
     "memory",
     "formats",
+    "images",
     "dearest",
     "bursts",
     "fairness",

@@ -8,6 +8,7 @@ import asyncio
 import gzip
 import logging
 import sys
+from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -26,6 +27,8 @@ URLENCODED = (b"content-type", b"application/x-www-form-urlencoded")
 CALL = b'{"method":"tools/call","params":{"name":"t","arguments":{%b}},"id":1}'
 MCP: dict[str, Any] = {"tools": {"t": {"n": CLAMP}}}
 FORM: dict[str, Any] = {"format": "form", "fields": {"*": Rule(max_chars="10 MiB")}}
+IMAGE: dict[str, Any] = {"fields": {"*": Rule(max_pixels=99, only_images=False)}}
+GIF_COMMENT = b"GIF89a\1\0\1\0\0\0\0!\xfe"
 zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
@@ -58,6 +61,10 @@ def body(frame: bytes, unit: bytes, *headers: tuple[bytes, bytes]) -> Callable[[
 def parts(disposition: bytes, value: bytes = b"") -> Callable[[int], Request]:
     part = b'--B\r\nContent-Disposition: form-data; name="f"%b\r\n\r\n%b\r\n' % (disposition, value)
     return body(b"%b--B--\r\n", part, MULTIPART)
+
+
+def encoded(start: bytes, unit: bytes) -> Callable[[int], Request]:
+    return lambda size: Request(b'{"a":"%b"}' % b64encode(start + fill(unit, size * 3 // 4)))
 
 
 def coded(coding: bytes, member: bytes) -> Callable[[int], Request]:
@@ -111,6 +118,10 @@ CASES = [
     Case("urlencoded: escapes", FORM, body(b"a=%b", b"%%%41%e9", URLENCODED)),
     Case("urlencoded: escaped names", FORM, body(b"%b", b"%41" * 3400 + b"=&", URLENCODED)),
     Case("urlencoded: separators", {}, body(b"%b", b"&", URLENCODED)),
+    Case("image: tiny JPEG segments", IMAGE, encoded(b"\xff\xd8", b"\xff\xfe\0\2")),
+    Case("image: short GIF blocks", IMAGE, encoded(GIF_COMMENT, b"\x7f" * 128)),
+    Case("image: escapes in base64", IMAGE, body(b'{"a":"%b"}', b"\\n\\u00e9")),
+    Case("image: many that are empty", IMAGE, body(b'{%b"z":""}', b'"a":"",')),
     Case("deflate: empty members", {}, coded(b"deflate", b"\x03\x00"), in_body=False),
     Case("gzip: small members", {}, coded(b"gzip", gzip.compress(b" " * 64)), in_body=False),
     Case("zstd: empty frames", {}, coded(b"zstd", zstd.compress(b"")), in_body=False),

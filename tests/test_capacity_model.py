@@ -124,11 +124,12 @@ class Model(RuleBasedStateMachine):
         )
 
     def teardown(self):
-        """With the clock stopped nothing times out, so all who wait must be served."""
+        """With the clock all but stopped nothing times out, so all who wait must be served."""
         if hasattr(self, "loop"):
             for request in self.requests:
                 request.end.set()
             for _ in range(2 * len(self.requests)):
+                self.loop.now += 0.01  # the longest pause at the door to the seats
                 self.loop.go_round(20 if self.live() else 0)
             stuck = self.live()
             for request in stuck:

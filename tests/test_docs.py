@@ -16,6 +16,7 @@ from limits_middleware import Policy
 from limits_middleware.refusal import format_amount
 from tests import frameworks
 from tests.harness import call, dumps
+from tests.pictures import data_url, png_claiming
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIMITS_PAGE = ROOT / "docs" / "limits.md"
@@ -83,14 +84,11 @@ def test_the_openai_recipe():
         messages = [{"role": "user", "content": content} for content in contents]
         return post(app, "/v1/chat/completions", {"messages": messages, "max_tokens": 9999})
 
-    app = run("recipes: An OpenAI-style chat route with images")
+    app = run("recipes: An OpenAI- or Anthropic-style API")
     app.post("/v1/chat/completions")(lambda: "hi")
-    image = {"type": "image_url", "image_url": {"url": "A" * 7 * 2**20}}
-    assert (
-        ask("text", [{"type": "text", "text": "and"}, image]).headers["limits-clamped"]
-        == "/max_tokens=4096"
-    )
-    assert ask([image] * 4).json["error"]["param"] == "messages[0].content[3].image_url.url"
+    assert ask("text").headers["limits-clamped"] == "/max_tokens=4096"
+    image = {"type": "image_url", "image_url": data_url(png_claiming(12_000, 9_000))}
+    assert ask([image]).json["error"]["param"] == "messages[0].content[0].image_url"
 
 
 async def test_the_django_recipe():
@@ -151,6 +149,8 @@ def limits_page():
         value = (
             "varies"
             if row["limit"] == "DEFAULT_BUDGET"
+            else "off"
+            if row["value"] is None
             else format_amount(row["value"], row["unit"])
         )
         past = row["overflow"].replace("setting", "")

@@ -80,7 +80,10 @@ class CompileContext(Compile):
         "fragments[*].metadata": METADATA,
         "fragments[*].media.mime": NAME,
         "fragments[*].media.bytes_b64": Rule(
-            max_bytes=limits.MAX_MEDIA_BYTES, max_total_bytes=limits.MAX_TOTAL_MEDIA_BYTES
+            max_bytes=limits.MAX_MEDIA_BYTES,
+            max_total_bytes=limits.MAX_TOTAL_MEDIA_BYTES,
+            max_pixels=limits.MAX_MEDIA_PIXELS,
+            only_images=False,  # media may be any bytes
         ),
     },
     max_body=limits.MAX_COMPILE_BODY_BYTES,

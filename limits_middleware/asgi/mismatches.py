@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import partial
 from importlib import import_module
 from inspect import isclass
 from typing import Any, NamedTuple
 
 from starlette.routing import PARAM_REGEX
 
-from limits_middleware.asgi.wrapped import framework_of, innermost
-from limits_middleware.policy.compiled import CompiledPolicy
+from limits_middleware.asgi.wrapped import framework_of, innermost, layers
+from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.matching import Match, normalise
 from limits_middleware.rules.errors import PolicyError
 
@@ -34,9 +35,13 @@ def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
         served = [*_served(routes, "")] if policy.routes and isinstance(routes, list) else []
     except PolicyError:
         return  # a kind of route that we can't read
-    for route in policy.routes:
-        ours = Match.parse(route.name)
-        if served and not any(ours.overlap(s.match) or s.match.covers(ours) for s in served):
+    yield from _legacy_sse(routes if isinstance(routes, list) else [], policy)
+    unserved = [route for route in policy.routes if served and not _is_served(route, served)]
+    optional = [route for route in policy.routes if route.settings.optional]
+    if optional and all(route in unserved for route in optional):
+        yield "no optional route, such as a preset's, matches the app's. Is a prefix missing?"
+    for route in unserved:
+        if not route.settings.optional:
             spelled = [
                 f"{m} {s.match.path}".strip()
                 for s in served
@@ -45,25 +50,45 @@ def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
             close = get_close_matches(route.name, spelled, n=1)
             advice = f" Did you mean {close[0]!r}?" if close else ""
             yield f"route {route.name!r} matches none of the app's routes.{advice}"
-        elif route.has_rules or route.own:
-            first, *others = _requests_near(ours)
-            for other in others:
-                is_same = (
-                    _one_django_view(first, other)
-                    if is_django
-                    else _one_handler(served, first, other)
+    is_same = _one_django_view if is_django else partial(_one_handler, served)
+    for route in policy.routes:
+        for first, *others in map(
+            _requests_near, route.matches if route.has_rules or route.own else ()
+        ):
+            wider = (
+                o for o in others if is_same(first, o) and policy.router.find(*o) is policy.default
+            )
+            if other := next(wider, None):
+                advice = (
+                    "Leave out the method." if other[1] == first[1] else "Use a wider parameter."
                 )
-                if is_same and policy.router.find(*other) is policy.default:
-                    advice = (
-                        "Leave out the method."
-                        if other[1] == first[1]
-                        else "Use a wider parameter."
-                    )
-                    yield (
-                        f"route {route.name!r} is narrower than the app's: {' '.join(other)}"
-                        f" reaches the same handler without its limits. {advice}"
-                    )
-                    break
+                yield (
+                    f"route {route.name!r} is narrower than the app's: {' '.join(other)}"
+                    f" reaches the same handler without its limits. {advice}"
+                )
+
+
+def _is_served(route: Route, served: list[_Served]) -> bool:
+    return any(
+        ours.overlap(s.match) or s.match.covers(ours) for ours in route.matches for s in served
+    )
+
+
+def _legacy_sse(routes: list[Any], policy: CompiledPolicy, prefix: str = "") -> Iterator[str]:
+    """MCP's old transport answers on its stream, and ignores the answer to a POST."""
+    for route in routes:
+        path = prefix + (getattr(route, "path", None) or "")
+        if any(
+            getattr(layer, "__name__", "") == "handle_post_message"
+            for layer in layers(getattr(route, "app", None))
+        ):
+            if policy.router.find("POST", path).enforced:
+                yield (
+                    f"{path} is MCP's legacy SSE transport, whose clients wait in vain after a"
+                    " refusal. Serve Streamable HTTP instead, or have the clients time out."
+                )
+        else:
+            yield from _legacy_sse(getattr(route, "routes", None) or [], policy, path)
 
 
 def _requests_near(match: Match) -> Iterator[tuple[str, str]]:

@@ -7,7 +7,7 @@ from typing import Any
 _MAX_LAYERS = 50
 
 
-def _layers(app: object) -> Iterator[Any]:
+def layers(app: object) -> Iterator[Any]:
     """Middleware keeps the next layer in ``app``, by a convention that nearly all follow."""
     for _ in range(_MAX_LAYERS):
         yield app
@@ -16,7 +16,7 @@ def _layers(app: object) -> Iterator[Any]:
 
 
 def innermost(app: object) -> Any:
-    *_, inner = _layers(app)
+    *_, inner = layers(app)
     return inner
 
 
@@ -31,7 +31,7 @@ class PathReader:
 
     def __init__(self, app: object) -> None:
         # FastAPI(root_path=...) puts it in the scope only after a wrapper has looked.
-        paths = (getattr(layer, "root_path", "") for layer in _layers(app))
+        paths = (getattr(layer, "root_path", "") for layer in layers(app))
         self._own_root = next((path for path in paths if path and isinstance(path, str)), "")
         settings: Any = getattr(sys.modules.get("django.conf"), "settings", None)
         script_name = (

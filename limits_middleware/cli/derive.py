@@ -48,7 +48,7 @@ def _derive(source: str) -> derive.Derived:
             return derive.from_openapi(app.openapi())
         if hasattr(app, "openapi_schema"):  # Litestar
             return derive.from_openapi(app.openapi_schema.to_schema())
-        if hasattr(app, "list_tools"):
+        if hasattr(app, "list_tools") or hasattr(app, "get_tools"):
             return derive.from_mcp_tools(app, "POST /mcp")
         app = getattr(app, "app", None)  # look inside middleware
     raise UsageError(f"{source} has no OpenAPI document or MCP tools to derive rules from.")
@@ -59,7 +59,9 @@ def to_toml(routes: Iterable[RoutePolicy]) -> str:
 
 
 def _route(route: RoutePolicy) -> Iterator[str]:
-    yield from ("", "[[route]]", f"match = {_quoted(route.match)}", *_pairs(route.settings))
+    matches = ", ".join(map(_quoted, route.matches))
+    matches = matches if isinstance(route.match, str) else f"[{matches}]"
+    yield from ("", "[[route]]", f"match = {matches}", *_pairs(route.settings))
     groups = {"fields": route.fields, "query": route.query}
     groups |= {f"tools.{_key(name)}": rules for name, rules in route.tools.items()}
     groups |= {f"methods.{_key(name)}": rules for name, rules in route.methods.items()}

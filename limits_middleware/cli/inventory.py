@@ -14,7 +14,8 @@ def run(options: Namespace) -> int:
         return OK
     for row in rows:
         row["value"] = "none" if row["value"] is None else format_amount(row["value"], row["unit"])
-    columns = ("route", "path", "rule", "value", "overflow", "limit", "source")
+    columns: tuple[str, ...] = ("route", "path", "rule", "value", "overflow", "limit", "source")
+    columns += ("pool",) if any(row["pool"] for row in rows) else ()
     print_table(
         [name.upper() for name in columns], ([row[name] for name in columns] for row in rows)
     )

@@ -90,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="a TOML file, read again on SIGHUP; without one, the safe defaults apply",
     )
+    add("--preset", metavar="NAME", help="openai or anthropic; a --policy is laid over it")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add(
         "--port",

@@ -8,7 +8,6 @@ from argparse import Namespace
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import OK, USAGE, UsageError, load_app, require_extra
 from limits_middleware.observe.log import logger
-from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
@@ -21,17 +20,17 @@ def run(options: Namespace) -> int:
     import uvicorn
 
     logger.setLevel(logging.INFO)
-    policy = Policy.from_toml(options.policy) if options.policy else Policy()
+    policy = _policy(options)
     if not callable(app := load_app(options.app)):
         raise UsageError(f"{options.app} is not an ASGI app.")
     logging.basicConfig(format="%(levelname)s:  %(message)s")
     guarded = LimitsMiddleware(app, policy)
     if options.policy and sys.platform != "win32":
-        signal.signal(signal.SIGHUP, lambda *_: _reload(guarded, options.policy))
+        signal.signal(signal.SIGHUP, lambda *_: _reload(guarded, options))
     config = uvicorn.Config(guarded, options.host, options.port)
     # uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours.
     routes, default = policy.compiled.routes, policy.compiled.default
-    sockets = [route for route in routes if Match.parse(route.name).takes("WS")]
+    sockets = [route for route in routes if any(match.takes("WS") for match in route.matches)]
     largest = max(route.settings.max_body for route in (*sockets, default))
     if largest < UNLIMITED:
         config.ws_max_size = max(config.ws_max_size, largest + _WEBSOCKET_MARGIN)
@@ -43,10 +42,17 @@ def run(options: Namespace) -> int:
     return OK if server.started else USAGE
 
 
-def _reload(guarded: LimitsMiddleware, path: str) -> None:
+def _policy(options: Namespace) -> Policy:
+    own = Policy.from_toml(options.policy) if options.policy else Policy()
+    if options.preset is None:
+        return own
+    return Policy.preset(options.preset, limits=own.given_limits, **own.settings).merge(own)
+
+
+def _reload(guarded: LimitsMiddleware, options: Namespace) -> None:
     try:
-        guarded.policy = Policy.from_toml(path)
+        guarded.policy = _policy(options)
     except PolicyError as error:
         logger.error("The old policy stays in force. %s", error)
     else:
-        logger.info("Reloaded %s.", path)
+        logger.info("Reloaded %s.", options.policy)

@@ -15,5 +15,6 @@ DIALECTS: dict[str, Dialect] = {
         "problem",
         "jsonrpc",
         "openai",
+        "anthropic",
     )
 }

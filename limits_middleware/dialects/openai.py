@@ -27,7 +27,9 @@ def _recognise(status: int, document: Any) -> tuple[int, str] | None:
     match document:
         case {"error": {"code": str(code), "param": _}}:
             return (
-                (status, code) if code.upper().startswith(("MAX_", "DEFAULT_", "QUOTA")) else None
+                (status, code)
+                if code.upper().startswith(("MAX_", "DEFAULT_", "LLM_", "IMAGE", "QUOTA"))
+                else None
             )
     return None
 

@@ -11,6 +11,7 @@ import sys
 from limits_middleware.limits.library import *
 from limits_middleware.limits.limit import Limit as Limit
 from limits_middleware.limits.memory_service import *
+from limits_middleware.limits.presets import *
 
 
 def clamp_recall_limit(limit: int) -> int:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any, Self
 
+UNLIMITED = 1 << 62
+"""Stands for "no cap". It leaves room to add to it in 64 bits."""
+
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 

@@ -44,6 +44,9 @@ MAX_MEDIA_BYTES = refused("MAX_MEDIA_BYTES", 4 * MIB, "bytes",
 MAX_TOTAL_MEDIA_BYTES = refused("MAX_TOTAL_MEDIA_BYTES", 64 * MIB, "bytes",
     "All base64 text of a request; the caps per item alone allow far more.",
     "Send fewer images in one call.")
+MAX_MEDIA_PIXELS = refused("MAX_MEDIA_PIXELS", 50_000_000, "pixels",
+    "A fragment's image; a small file can hold one that a reader can't afford to open.",
+    "Downscale the image.")
 MAX_INGEST_FILES = refused("MAX_INGEST_FILES", 64, "items",
     "Fragments that name a path; bounds file work per call.", "Name fewer files in one call.")
 MAX_INGEST_FILE_BYTES = refused("MAX_INGEST_FILE_BYTES", MIB, "bytes",

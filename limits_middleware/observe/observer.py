@@ -49,7 +49,9 @@ class Observer:
         """A ``cause`` is given where the fault is the server's."""
         limit = refusal.limit or refusal.rule
         verb = "refused" if enforced else "would refuse"
-        line = f"{verb} {route.name}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
+        line = (
+            f"{verb} {route.brief}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
+        )
         line += f" ({cause})" if cause else ""
         self.log.write((route.name, verb, limit), line, error=bool(cause))
         if self.metrics is not None:
@@ -90,11 +92,11 @@ class Observer:
             self.metrics.observe(route.name, cap.where, limit, share, near=share >= _NEAR)
             if share >= _NEAR:
                 used_by = cap.where or "the body"
-                line = f"near a cap on {route.name}: {used_by} used {share:.0%} of {limit}"
+                line = f"near a cap on {route.brief}: {used_by} used {share:.0%} of {limit}"
                 self.log.write((route.name, "near", limit), line)
 
     def _changed(self, route: Route, verb: str, done: str, limit: str) -> None:
         if not route.enforced:
-            self.log.write((route.name, verb, limit), f"would {verb} on {route.name}: {limit}")
+            self.log.write((route.name, verb, limit), f"would {verb} on {route.brief}: {limit}")
         if self.metrics is not None:
             self.metrics.count(route.name, done if route.enforced else f"would_{verb}", limit)

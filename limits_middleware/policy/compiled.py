@@ -6,7 +6,7 @@ from typing import Any
 
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Dialect
-from limits_middleware.policy.matching import Router
+from limits_middleware.policy.matching import Match, Router
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.settings import resolve_settings
 from limits_middleware.refusal import format_amount
@@ -17,25 +17,27 @@ from limits_middleware.rules.options import (
     CLAMPS,
     OPTIONS,
     ROUTE_SETTINGS,
+    TOTALS,
     ProcessSettings,
     RouteSettings,
 )
-from limits_middleware.rules.paths import parse_name, parse_path
+from limits_middleware.rules.paths import Wildcard, parse_name, parse_path
 from limits_middleware.rules.quotas import Quota, resolve_quotas
-from limits_middleware.rules.rule import BoundRule, bind
+from limits_middleware.rules.rule import BoundRule, bind, options_of
 from limits_middleware.rules.table import Table
-from limits_middleware.scan.formats import FORMATS, formats_for
+from limits_middleware.scan.formats import format_named, formats_for
 from limits_middleware.scan.plan import Plan
 
 DEFAULT_ROUTE = "*"
 """The name of the route for requests that match no other."""
 
-_BYTE_CAPS = ("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes")
+_BYTE_CAPS = ("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes", "max_decoded_bytes")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Route:
     name: str
+    matches: tuple[Match, ...]
     plan: Plan
     settings: RouteSettings
     dialect: Dialect
@@ -52,6 +54,12 @@ class Route:
     @property
     def has_rules(self) -> bool:
         return any(self.rules.values())
+
+    @property
+    def brief(self) -> str:
+        """Its name for a line of the log: of a list of matches, only the first."""
+        first, *others = self.name.split(" | ")
+        return f"{first} | ..." if others else first
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +80,7 @@ def compile_route(
     if given is not None:
         settings = _with_format(given, settings)
         with at("fields"):
-            reader = parse_name if FORMATS[settings.format].flat else parse_path
+            reader = parse_name if format_named(settings.format).flat else parse_path
             rules["fields"] = bind(given.fields, reader, names)
         with at("query"):
             rules["query"] = bind(given.query, parse_name, names)
@@ -80,7 +88,7 @@ def compile_route(
             for name, of_name in getattr(given, group).items():
                 with at(f"{group}.{name}"):
                     rules[f"{group}.{name}"] = bind(of_name, parse_path, names)
-    format = FORMATS[settings.format]
+    format = format_named(settings.format)
     if given is not None and format.is_rpc and "errors" not in own:
         settings = replace(settings, errors=None)  # an RPC client can't read the policy's default
     _check_usable(settings, rules)
@@ -90,7 +98,8 @@ def compile_route(
     most_seats = min(settings.max_concurrent, settings.max_concurrent_per_client)
     has_seats = settings.mode == "enforce" and most_seats < UNLIMITED
     return Route(
-        name=given.match if given else DEFAULT_ROUTE,
+        name=given.name if given else DEFAULT_ROUTE,
+        matches=tuple(map(Match.parse, given.matches if given else ())),
         plan=_plan(settings, rules, max_drain),
         settings=settings,
         dialect=DIALECTS["problem" if callable(errors) else errors or format.dialect],
@@ -108,21 +117,34 @@ def compile_route(
 
 def _with_format(given: RoutePolicy, settings: RouteSettings) -> RouteSettings:
     named = "format" in given.settings
+    if format_named(settings.format).is_one_file and _is_for_one_file(given):
+        return settings
     for group in ("fields", "tools", "methods"):
-        if getattr(given, group) and FORMATS[settings.format].rule_group != group:
+        if getattr(given, group) and format_named(settings.format).rule_group != group:
             if named:
                 use = " or ".join(map(repr, formats_for(group)))
                 raise PolicyError(f"format {settings.format!r} can't apply {group}. Use {use}.")
             settings = replace(settings, format=formats_for(group)[0])
         named = named or bool(getattr(given, group))
     for key in given.settings:
-        if OPTIONS[key].family == "lines" and "lines" not in FORMATS[settings.format].families:
+        if OPTIONS[key].family == "lines" and "lines" not in format_named(settings.format).families:
             raise PolicyError(f"{key} applies to JSON Lines. Add format = 'jsonl'.")
     return settings
 
 
+def _is_for_one_file(given: RoutePolicy) -> bool:
+    options = [option for rule in given.fields.values() for option in options_of(rule)]
+    is_media = all(OPTIONS[option].family == "media" for option in options)
+    return (
+        [*given.fields] == ["$"]
+        and bool(options)
+        and is_media
+        and not (given.tools or given.methods)
+    )
+
+
 def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, ...]]) -> None:
-    format = FORMATS[settings.format]
+    format = format_named(settings.format)
     if not settings.hold and "lines" in format.families and settings.oversized_lines == "skip":
         raise PolicyError("oversized_lines = 'skip' rewrites the body, so it needs hold = true.")
     if not settings.hold and format.is_rpc:
@@ -147,20 +169,37 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
 def _plan(
     settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, ...]], max_drain: int
 ) -> Plan:
-    format = FORMATS[settings.format]
+    format = format_named(settings.format)
     json, form, query = Table(settings), Table(settings, "max_part_bytes"), Table()
     query.add_rules(None, rules.get("query", ()))
     (form if format.flat else json).add_rules(
         None, rules.get("fields", ()), json_in_strings=format.json_in_strings
     )
+    if format.as_form is not None:
+        form.add_rules(None, [*filter(None, map(for_a_form, rules.get("fields", ())))])
     for group, bound in rules.items():
         if name := group.partition(".")[2]:
             json.add_rules(name, bound, json_in_strings=format.json_in_strings)
     return Plan(settings, format, json, form, query if rules.get("query") else None, max_drain)
 
 
+def for_a_form(rule: BoundRule) -> BoundRule | None:
+    """A JSON rule for a form's field: ``tags[*]`` is each ``tags``, and ``a.b`` is "a.b"."""
+    steps = rule.path[:-1] if rule.path[-1:] == (Wildcard.ITEM,) else rule.path
+    keys = [step for step in steps if isinstance(step, str)]
+    if not steps or (len(keys) < len(steps) and steps != (Wildcard.KEY,)):
+        return None
+    options: dict[str, int] = {}
+    for given, amount in rule.options.items():
+        if given == "max_items" and not keys:
+            continue  # it is for each member, and a count would be for all of them
+        option = {"max_items": "max_count", "max_json_bytes": "max_bytes"}.get(given, given)
+        options[option] = min(options.get(option, amount), amount)
+    return replace(rule, path=(".".join(keys),) if keys else steps, options=options)
+
+
 def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str]:
-    """A warning for each explicit cap that max_body keeps every request from reaching."""
+    """A warning for each explicit cap that no request can reach, and each pool without one."""
     max_body = route.settings.max_body
     explicit = inherited if route.name == DEFAULT_ROUTE else route.own
     caps = {
@@ -178,3 +217,10 @@ def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str
                 f"route {route.name!r}: {place} ({amount:,}) is unreachable, because max_body"
                 f" is {format_amount(max_body, 'bytes')}. Raise max_body, or lower the cap."
             )
+    for group, bound in route.rules.items():
+        for rule in bound:
+            if rule.given.pool is not None and not rule.options.keys() & TOTALS:
+                yield (
+                    f"route {route.name!r}: {group}: {rule.text!r}: no rule gives the pool"
+                    f" {rule.given.pool!r} a total or a count."
+                )

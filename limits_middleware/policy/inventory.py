@@ -6,8 +6,15 @@ from typing import Any, TypeAlias
 from limits_middleware.limits import Limit
 from limits_middleware.policy.compiled import DEFAULT_ROUTE, CompiledPolicy, Route
 from limits_middleware.refusal import name_of
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.names import LimitTable
-from limits_middleware.rules.options import CLAMPS, OPTIONS, PROCESS_SETTINGS, ROUTE_SETTINGS
+from limits_middleware.rules.options import (
+    CLAMPS,
+    OPTIONS,
+    PROCESS_SETTINGS,
+    ROUTE_SETTINGS,
+    TOTALS,
+)
 
 Row: TypeAlias = dict[str, Any]
 
@@ -54,9 +61,10 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
         for rule in bound:
             for key, amount in rule.options.items():
                 unit = getattr(amount, "unit", "") if key in CLAMPS else OPTIONS[key].unit
-                yield _row(
+                row = _row(
                     route.name, prefix + rule.text, key, amount, unit, _overflow(key, route), names
                 )
+                yield row | {"pool": rule.given.pool if key in TOTALS else None}
 
 
 def _overflow(key: str, route: Route | None = None) -> str:
@@ -81,9 +89,14 @@ def _row(
         "path": path,
         "rule": rule,
         "limit": None if amount is None else name_of(amount),
-        "value": int(amount) if isinstance(amount, int) else amount,
+        "value": None
+        if amount == UNLIMITED
+        else int(amount)
+        if isinstance(amount, int)
+        else amount,
         "unit": unit,
         "overflow": overflow,
         "source": "policy" if amount is None else names.source_of(amount),
+        "pool": None,
         "reason": amount.reason if isinstance(amount, Limit) else "",
     }

@@ -1,13 +1,14 @@
 """Laying one policy's routes over another's."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.paths import Path, parse_name, parse_path
 from limits_middleware.rules.rule import Rule, options_of
-from limits_middleware.scan.formats import FORMATS
+from limits_middleware.scan.formats import format_named
 
 
 def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> list[RoutePolicy]:
@@ -15,26 +16,39 @@ def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> l
 
     Wherever it overlaps one of ``under``, a route for just that overlap has both, and goes first.
     """
-    below, merged = [(Match.parse(route.match), route) for route in under], []
-    for top in over:
-        match = Match.parse(top.match)
-        for other, route in below.copy():
+    below = [(Match.parse(text), text, route) for route in under for text in route.matches]
+    # Each is a match, with the routes that apply to it: one of ``over``, of ``under``, or both.
+    pieces: list[tuple[str, RoutePolicy | None, RoutePolicy | None]] = []
+    for top, text in ((route, text) for route in over for text in route.matches):
+        match = Match.parse(text)
+        for other, other_text, base in below.copy():
             if match.covers(other):
-                below.remove((other, route))
+                below.remove((other, other_text, base))
             if other.covers(match):
-                merged.append(_lay(top, route, top.match))
+                pieces.append((text, top, base))
                 break
-            if overlap := route.match if match.covers(other) else match.overlap(other):
-                merged.append(_lay(top, route, overlap))
+            if overlap := other_text if match.covers(other) else match.overlap(other):
+                pieces.append((overlap, top, base))
         else:
-            merged.append(top)
-    return merged + [route for _, route in below]
+            pieces.append((text, top, None))
+    pieces += [(text, None, base) for _, text, base in below]
+    merged = []
+    # Neighbours with the same routes are one route again, so that they share its seats.
+    for _, neighbours in groupby(pieces, key=lambda piece: (id(piece[1]), id(piece[2]))):
+        matches, tops, bases = zip(*neighbours, strict=True)
+        blank = RoutePolicy(matches)
+        merged.append(_lay(tops[0] or blank, bases[0] or blank, matches))
+    return merged
 
 
-def _lay(top: RoutePolicy, base: RoutePolicy, match: str) -> RoutePolicy:
+def _lay(top: RoutePolicy, base: RoutePolicy, match: Sequence[str]) -> RoutePolicy:
     settings = {**base.settings, **top.settings}
     lower, upper = _reading(base), _reading(top)
     flat = lower is not None and lower[1]
+    if "format" in base.settings and "format" not in top.settings and [*top.fields] == ["$"]:
+        upper = lower if format_named(base.settings["format"]).is_one_file else upper
+    if flat and "format" in top.settings and format_named(top.settings["format"]).as_form:
+        upper = lower  # a list of formats still applies a form's fields
     if flat and top.fields and "format" not in top.settings:
         upper = lower  # its fields are names, like those beneath
     if upper and lower and upper != lower:  # rules for one format say nothing about another
@@ -53,7 +67,8 @@ def _lay(top: RoutePolicy, base: RoutePolicy, match: str) -> RoutePolicy:
 
 def _reading(route: RoutePolicy) -> tuple[str | None, bool] | None:
     """The group of rules that a route applies, and whether it is flat, if the route says."""
-    if format := FORMATS.get(route.settings.get("format", "")):
+    if "format" in route.settings:
+        format = format_named(route.settings["format"])
         return format.rule_group, format.flat
     return next(((g, False) for g in ("tools", "methods", "fields") if getattr(route, g)), None)
 

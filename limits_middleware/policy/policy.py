@@ -9,9 +9,9 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar, Unpack
 
 from limits_middleware.limits import Limit
-from limits_middleware.policy import check, inventory, merge, toml
+from limits_middleware.policy import check, inventory, merge, presets, toml
 from limits_middleware.policy.compiled import CompiledPolicy, compile_route, unreachable_caps
-from limits_middleware.policy.matching import Match, Router
+from limits_middleware.policy.matching import Router
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.schemas import derive
 from limits_middleware.policy.settings import checked_settings, resolve_settings
@@ -76,9 +76,9 @@ class Policy:
             )
         default, compiled = compile_route(None, settings, names, process.max_drain), []
         for route in own_routes:
-            with at(f"route {route.match!r}"):
+            with at(f"route {route.name!r}"):
                 compiled.append(compile_route(route, settings, names, process.max_drain))
-        router = Router([(Match.parse(route.name), route) for route in compiled], default)
+        router = Router([(match, route) for route in compiled for match in route.matches], default)
         vars(self).update(routes=own_routes, settings=settings, limits=names, given_limits=explicit)
         vars(self).update(compiled=CompiledPolicy(tuple(compiled), default, router, process, names))
         for checked in (*compiled, default):
@@ -90,7 +90,18 @@ class Policy:
         """Read a policy file. It has the same vocabulary as the constructor."""
         with at(os.fspath(path)):
             routes, settings = toml.read_policy(path)
+            if "preset" in settings:
+                under = presets.routes(settings.pop("preset"), settings.pop("prefix", ""), settings)
+                routes = merge.merge_routes(under, routes)
             return cls(routes, **settings)
+
+    @classmethod
+    def preset(cls, name: str, *, prefix: str = "", **settings: Any) -> Self:
+        """The routes of a well-known API, "openai" or "anthropic", below the path ``prefix``.
+
+        ``limits`` gives its named limits other values, and any setting replaces the preset's own.
+        """
+        return cls(presets.routes(name, prefix, settings), **settings)
 
     @classmethod
     def from_openapi(cls, document: Mapping[str, Any], **settings: Any) -> Self:

@@ -1,6 +1,6 @@
 """A route as it is written. compiled.py turns it into what requests run against."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Unpack
@@ -11,7 +11,7 @@ from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.options import PROCESS_SETTINGS, ROUTE_SETTINGS, RouteArguments
 from limits_middleware.rules.paths import parse_name, parse_path
 from limits_middleware.rules.rule import Rule, Rules, read_rules
-from limits_middleware.scan.formats import FORMATS
+from limits_middleware.scan.formats import format_named
 
 RULE_GROUPS = ("fields", "query", "tools", "methods")
 
@@ -26,11 +26,12 @@ def _unknown_key(key: object) -> PolicyError:
 class RoutePolicy:
     """Rules and settings for the requests that ``match``, such as ``"POST /items/{id}"``.
 
+    ``match`` may be a list: its requests then share one route, with its seats and quotas.
     ``fields`` are rules for the body and ``query`` for query parameters. ``tools`` (MCP) and
     ``methods`` (JSON-RPC) have rules by name, whose paths start at the arguments.
     """
 
-    match: str
+    match: str | tuple[str, ...]
     fields: Mapping[str, Rule]
     query: Mapping[str, Rule]
     tools: Mapping[str, Mapping[str, Rule]]
@@ -40,7 +41,7 @@ class RoutePolicy:
     def __init__(
         self,
         /,
-        match: str,
+        match: str | Sequence[str],
         *,
         fields: Rules | None = None,
         query: Rules | None = None,
@@ -51,18 +52,35 @@ class RoutePolicy:
         with at(f"route {match!r}"):
             for key in given.keys() - ROUTE_SETTINGS.keys():
                 raise _unknown_key(key)
-            Match.parse(match)
-            settings = checked_settings(given, " ".join(match.split()))
+            given_matches = [*match] if isinstance(match, list | tuple) and match else [match]
+            for text in given_matches:
+                Match.parse(text)
+            matches = tuple(str(text).strip() for text in given_matches)
+            settings = checked_settings(given, " ".join(" | ".join(matches).split()))
             reader = _path_or_name  # which it is can depend on the policy's format
             if "format" in settings:
-                reader = parse_name if FORMATS[settings["format"]].flat else parse_path
+                format = format_named(settings["format"])
+                reader = parse_name if format.flat else parse_path
             with at("fields"):
                 own_fields = MappingProxyType(read_rules({} if fields is None else fields, reader))
             with at("query"):
                 own_query = MappingProxyType(read_rules({} if query is None else query, parse_name))
-            vars(self).update(match=match.strip(), fields=own_fields, query=own_query)
+            vars(self).update(
+                match=matches[0] if len(matches) == 1 else matches,
+                fields=own_fields,
+                query=own_query,
+            )
             vars(self).update(tools=_by_name("tools", tools), methods=_by_name("methods", methods))
             vars(self).update(settings=settings)
+
+    @property
+    def matches(self) -> tuple[str, ...]:
+        return (self.match,) if isinstance(self.match, str) else self.match
+
+    @property
+    def name(self) -> str:
+        """What the log, the metrics and the inventory call it."""
+        return " | ".join(self.matches)
 
 
 def _path_or_name(text: object) -> Any:

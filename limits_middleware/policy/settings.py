@@ -16,7 +16,7 @@ from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, named, resolve
 from limits_middleware.rules.options import SETTINGS, Option
 from limits_middleware.rules.quotas import Written
-from limits_middleware.scan.formats import FORMATS
+from limits_middleware.scan.formats import FORMATS, format_named
 
 _CLIENT = re.compile(r"address|header\s*:\s*([a-z0-9_.-]+)")
 _CHOICES: dict[str, Collection[str]] = {
@@ -94,12 +94,13 @@ def _checked(key: str, value: object) -> Any:
         if not (found := isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())):
             raise PolicyError(f'expected "address", "header:NAME" or a function, not {value!r}.')
         return f"header:{found[1]}" if found[1] else "address"
+    if key == "format" and isinstance(value, list | tuple) and value:
+        names = tuple(dict.fromkeys(_word(key, name) for name in value))
+        format_named(chosen := names[0] if len(names) == 1 else names)
+        return chosen
     if key in _CHOICES:
-        word = value.strip().lower() if isinstance(value, str) else value
-        if word not in _CHOICES[key]:
-            raise unknown("value", value, _CHOICES[key])
-        return word
-    if key == "hold" and not isinstance(value, bool):
+        return _word(key, value)
+    if key in ("hold", "optional") and not isinstance(value, bool):
         raise PolicyError(f"expected true or false, not {value!r}.")
     if key == "cost_factor" and (
         isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf
@@ -110,3 +111,9 @@ def _checked(key: str, value: object) -> Any:
             raise PolicyError(f"expected a directory's path, not {value!r}.")
         return os.fspath(value)
     return value
+
+
+def _word(key: str, value: object) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in _CHOICES[key]:
+        raise unknown("value", value, _CHOICES[key])
+    return value.strip().lower()

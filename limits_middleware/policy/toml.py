@@ -19,12 +19,16 @@ def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[s
         raise PolicyError(f"can't be read: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
         raise PolicyError(f"not valid TOML: {error}.") from None
-    known = (*SETTINGS, "route", "limits")
+    known = (*SETTINGS, "route", "limits", "preset", "prefix")
     for key in document:
         if key in RULE_GROUPS:
             raise PolicyError(f"{key} belong to a route: write [route.{key}] under a [[route]].")
         if key not in known:
             raise unknown("setting", key, known)
+    if "prefix" in document and "preset" not in document:
+        raise PolicyError(
+            "prefix is for the routes of a preset. Add one, such as preset = 'openai'."
+        )
     tables = document.pop("route", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise PolicyError("start each route with [[route]], in double brackets.")

@@ -5,13 +5,11 @@ import re
 from decimal import Decimal
 from typing import TypeAlias
 
+from limits_middleware.limits.limit import UNLIMITED as UNLIMITED
 from limits_middleware.rules.errors import PolicyError, unknown
 
 Amount: TypeAlias = int | str
 """An integer, a size, a ``Limit`` or a limit's name."""
-
-UNLIMITED = 1 << 62
-"""Stands for "no cap". It leaves room to add to it in 64 bits."""
 
 _SIZES = {"B": 1, "bytes": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SIZES |= {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}

@@ -7,7 +7,7 @@ from typing import Any
 from limits_middleware import limits
 from limits_middleware.limits import Limit
 from limits_middleware.limits.memory_service import DERIVED
-from limits_middleware.rules.amounts import Amount, is_duration, is_name, parse_amount
+from limits_middleware.rules.amounts import UNLIMITED, Amount, is_duration, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.memory import default_budget
 
@@ -64,10 +64,12 @@ class LimitTable(Mapping[str, Limit]):
                 given = DERIVED[name](inner)
             if base is None:  # a name of the policy's own takes the unit of its use
                 unit = self._units.get(name, "seconds" if is_duration(given) else "bytes")
-                value = parse_amount(given, "seconds" if unit == "seconds" else "bytes")
+                written_in = "seconds" if unit == "seconds" else "bytes"
                 base = given if isinstance(given, Limit) else Limit("_", 0, unit)
             else:
-                value = parse_amount(given, base.unit)
+                written_in = base.unit
+            is_off = isinstance(given, Limit) and given == UNLIMITED
+            value = UNLIMITED if is_off else parse_amount(given, written_in)
             try:
                 limit = Limit(
                     name, value, base.unit, base.hint, overflow=base.overflow, reason=base.reason

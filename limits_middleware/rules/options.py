@@ -48,9 +48,17 @@ RULE_OPTIONS = {
     "max_count": Option("items", 422, "takes the count past {}"),
     "clamp_max": Option("items", overflow="clamp"),
     "clamp_min": Option("items", overflow="clamp"),
+    "clamp_negative": Option(),
+    "max_decoded_bytes": Option("bytes", 413, "is larger than {} once decoded", family="media"),
+    "max_pixels": Option("pixels", 413, "is an image of more than {}", family="media"),
+    "max_total_pixels": Option("pixels", 413, "takes the images past {}", family="media"),
+    "only_images": Option(family="media"),
+    "pool": Option(),
     "cost": Option("bytes", overflow="charge"),
 }
 CLAMPS = ("clamp_max", "clamp_min")
+TOTALS = ("max_total_bytes", "max_count", "max_total_pixels")
+"""The options that add up over all of a rule's matches, and that a pool shares."""
 
 Errors: TypeAlias = str | Callable[[Any], Any]
 """A dialect's name, or a function from a Refusal to a Starlette response."""
@@ -88,9 +96,10 @@ class RouteArguments(TypedDict, total=False):
     max_wait: _Duration
     quota: str | Sequence[str] | EllipsisType | None
     oversized_lines: Literal["refuse", "skip"] | EllipsisType
-    format: str | EllipsisType
+    format: str | Sequence[str] | EllipsisType
     errors: Errors | EllipsisType
     mode: Literal["enforce", "report"] | EllipsisType
+    optional: bool | EllipsisType
     hold: bool | EllipsisType
     cost_factor: float | EllipsisType
 
@@ -147,9 +156,10 @@ class RouteSettings:
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
     quota: Annotated[tuple[str, ...], Option(status=429, default=())]
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
-    format: Annotated[str, Option(default="auto")]
+    format: Annotated[str | tuple[str, ...], Option(default="auto")]
     errors: Annotated[Errors | None, Option()]
     mode: Annotated[str, Option(default="enforce")]
+    optional: Annotated[bool, Option(default=False)]
     hold: Annotated[bool, Option(default=True)]
     cost_factor: Annotated[float, Option(default=1.0)]
 

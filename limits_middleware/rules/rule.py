@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
 
-from limits_middleware.rules.amounts import Amount, is_name, parse_amount
+from limits_middleware.rules.amounts import UNLIMITED, Amount, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, resolve
-from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS
+from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS, TOTALS
 from limits_middleware.rules.paths import Path
 
 
@@ -31,6 +31,18 @@ class Rule:
     """A larger number is rewritten to this, and reported."""
     clamp_min: Amount | None = None
     """A smaller number is rewritten to this, and reported."""
+    clamp_negative: bool | None = None
+    """A negative number means "no limit" to the app, so it too is rewritten to ``clamp_max``."""
+    max_decoded_bytes: Amount | None = None
+    """Base64 text, or a ``data:`` URL, as decoded."""
+    max_pixels: Amount | None = None
+    """The width times the height of an image."""
+    max_total_pixels: Amount | None = None
+    """The same, summed over every match."""
+    only_images: bool | None = None
+    """False lets content that is no image past a pixel cap."""
+    pool: str | None = None
+    """Rules with the same pool share their totals and counts."""
     cost: Amount | None = None
     """Bytes added to the request's cost for each non-null match, such as for a file it names."""
 
@@ -41,8 +53,14 @@ class Rule:
 
     def __post_init__(self) -> None:
         for option, amount in options_of(self).items():
-            if not is_name(amount):
-                with at(option):
+            with at(option):
+                if option == "pool":
+                    if not isinstance(amount, str) or not amount.strip():
+                        raise PolicyError(f"expected a name, not {amount!r}.")
+                elif not RULE_OPTIONS[option].unit:
+                    if not isinstance(amount, bool):
+                        raise PolicyError(f"expected true or false, not {amount!r}.")
+                elif not is_name(amount):
                     parse_amount(amount, RULE_OPTIONS[option].unit, signed=option in CLAMPS)
 
     def __repr__(self) -> str:
@@ -60,6 +78,8 @@ class BoundRule:
     text: str
     path: Path
     options: Mapping[str, int]
+    """Those that are amounts, with the totals of its pool."""
+    given: Rule
 
 
 def options_of(rule: Rule) -> dict[str, Any]:
@@ -91,13 +111,20 @@ def _from_table(text: str, options: object) -> Rule:
 def bind(
     rules: Mapping[str, Rule], parse: Callable[[str], Path], table: LimitTable
 ) -> tuple[BoundRule, ...]:
-    bound = []
+    amounts: dict[str, dict[str, int]] = {text: {} for text in rules}
+    pools: dict[str | None, dict[str, int]] = {}
     for text, rule in rules.items():
-        options = {}
-        for option, amount in options_of(rule).items():
+        for option, given in options_of(rule).items():
+            if not (unit := RULE_OPTIONS[option].unit):
+                continue
             with at(f"{text!r}: {option}"):
-                options[option] = resolve(
-                    amount, RULE_OPTIONS[option].unit, table, signed=option in CLAMPS
-                )
-        bound.append(BoundRule(text, parse(text), options))
-    return tuple(bound)
+                amount = resolve(given, unit, table, signed=option in CLAMPS)
+            if amount != UNLIMITED:  # else it names a limit that is off
+                amounts[text][option] = amount
+                if rule.pool is not None and option in TOTALS:
+                    totals = pools.setdefault(rule.pool, {})
+                    totals[option] = min(totals.get(option, amount), amount)
+    return tuple(
+        BoundRule(text, parse(text), amounts[text] | pools.get(rule.pool, {}), rule)
+        for text, rule in rules.items()
+    )

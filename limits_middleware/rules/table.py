@@ -13,7 +13,7 @@ from functools import cached_property
 
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.rules.options import CLAMPS, RouteSettings
+from limits_middleware.rules.options import CLAMPS, TOTALS, RouteSettings
 from limits_middleware.rules.paths import Wildcard
 from limits_middleware.rules.rule import BoundRule
 
@@ -31,7 +31,8 @@ KEY_SHOWN = 72
 
 _LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
-_STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS}
+_MEDIA_OPTIONS = ("max_decoded_bytes", "max_pixels", "max_total_pixels")
+_STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS, *_MEDIA_OPTIONS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,16 @@ class Cap:
     rule: str
     amount: int
     where: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """The slots for a value that is a file, or a file as base64."""
+
+    decoded_cap: int
+    pixels_cap: int
+    pixel_totals: tuple[int, ...]
+    only_images: bool
 
 
 @dataclass(slots=True)
@@ -61,6 +72,8 @@ class Node:
     # The scanners read no further than this.
     clamp_min: int | None = None
     clamp_max: int | None = None
+    clamp_negative: bool = False
+    media: Media | None = None
     described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON inside it
     may_embed_json: bool = False
 
@@ -78,7 +91,7 @@ class Table:
         self.roots: dict[str | None, int] = {}
         self.costs: list[tuple[int, int]] = []
         """For each ``cost`` option, the slot that counts its matches, and the cost of one."""
-        self._slots: dict[tuple[int, str], int] = {}
+        self._slots: dict[tuple[int | str, str], int] = {}
         self._any_string = self._any_container = self._numeric_string = NO_CAP
         if settings is not None:
             self.caps[VALUES] = Cap("max_values", settings.max_values)
@@ -154,7 +167,8 @@ class Table:
 
     def _measure(self, rules: Sequence[BoundRule], prefix: str) -> Node:
         def slots(option: str) -> list[int]:
-            return [self._slot(rule, option, prefix) for rule in rules if option in rule.options]
+            found = (self._slot(rule, option, prefix) for rule in rules if option in rule.options)
+            return list(dict.fromkeys(found))  # two rules of a pool count one value once
 
         def tightest(choices: list[int], default: int = NO_CAP) -> int:
             return min(choices, key=lambda slot: self.caps[slot].amount, default=default)
@@ -166,10 +180,23 @@ class Table:
         if low is not None and high is not None and low > high:
             raise PolicyError(f"{rules[0].text!r}: clamp_min ({low}) is above clamp_max ({high}).")
         clamped = low is not None or high is not None
-        chars = slots("max_chars")
+        chars, media = slots("max_chars"), None
+        if any(slots(option) for option in _MEDIA_OPTIONS):
+            if clamped:
+                raise PolicyError(f"{rules[0].text!r}: a value can't be both clamped and decoded.")
+            of_pixels = [r for r in rules if r.options.keys() & {"max_pixels", "max_total_pixels"}]
+            media = Media(
+                tightest(slots("max_decoded_bytes")),
+                tightest(slots("max_pixels")),
+                tuple(slots("max_total_pixels")),
+                only_images=any(rule.given.only_images is not False for rule in of_pixels),
+            )
+        has_own_cap = chars or slots("max_decoded_bytes")
         return Node(
-            watched=clamped,
-            bytes_cap=tightest(slots("max_bytes"), NO_CAP if chars else self._any_string),
+            watched=clamped or media is not None,
+            media=media,
+            clamp_negative=any(rule.given.clamp_negative for rule in rules),
+            bytes_cap=tightest(slots("max_bytes"), NO_CAP if has_own_cap else self._any_string),
             chars_cap=tightest([*chars, self._numeric_string] if clamped else chars),
             json_cap=tightest(slots("max_json_bytes")),
             items_cap=tightest(slots("max_items"), self._any_container),
@@ -181,13 +208,15 @@ class Table:
 
     def _slot(self, rule: BoundRule, option: str, prefix: str) -> int:
         # One slot for each rule, however many nodes it reaches: its totals are shared.
-        key = id(rule), option
+        is_pooled = rule.given.pool is not None and option in TOTALS
+        place = f"{prefix}pool {rule.given.pool}" if is_pooled else prefix + rule.text
+        key = place if is_pooled else id(rule), option
         if key not in self._slots and option == "cost":
             self._slots[key] = len(self.caps)
             self.costs.append((len(self.caps), int(rule.options[option])))
             self.caps.append(Cap(option, UNLIMITED, prefix + rule.text))
         elif key not in self._slots:
-            self._slots[key] = self._add(Cap(option, rule.options[option], prefix + rule.text))
+            self._slots[key] = self._add(Cap(option, rule.options[option], place))
         return self._slots[key]
 
     def _add(self, cap: Cap) -> int:

@@ -42,7 +42,9 @@ def clamp(text: str | bytes, node: Node, pointer: Callable[[], str]) -> int | No
 
 def bound_for(number: Decimal | float, node: Node) -> int | None:
     """The end of the node's range that ``number`` lies beyond, if any."""
-    if node.clamp_max is not None and number > node.clamp_max:
+    if node.clamp_max is not None and (
+        number > node.clamp_max or (node.clamp_negative and number < 0)
+    ):
         return node.clamp_max
     if node.clamp_min is not None and number < node.clamp_min:
         return node.clamp_min

@@ -6,6 +6,8 @@ from dataclasses import replace
 from urllib.parse import unquote_to_bytes
 
 from limits_middleware.rules.table import FREE, Node, Table
+from limits_middleware.scan.clamp import cannot_clamp, clamp
+from limits_middleware.scan.images.watcher import Watcher
 from limits_middleware.scan.problems import over
 from limits_middleware.scan.verdict import Findings
 
@@ -24,7 +26,8 @@ class Fields:
     """
 
     def __init__(self, table: Table, findings: Findings, pointer: Callable[[bytes], str]) -> None:
-        self._table, self._pointer = table, pointer
+        self._table, self._findings, self._pointer = table, findings, pointer
+        self._watcher: Watcher | None = None
         self._root = table.nodes[table.roots.get(None, FREE)]
         self._tally = findings.new_tally(table)
         self._decoder: codecs.IncrementalDecoder | None = None  # a stray byte is a character
@@ -35,7 +38,7 @@ class Fields:
     def pointer(self) -> str:
         return self._pointer(self._name)
 
-    def name(self, name: bytes, *, chars_are_bytes: bool = False) -> None:
+    def name(self, name: bytes, *, chars_are_bytes: bool = False, is_file: bool = False) -> None:
         """``chars_are_bytes`` is for a value in a charset other than UTF-8."""
         nodes, keys, other = self._table.nodes, self._root.keys, self._root.other_key
         node = nodes[keys.get(name, other)]
@@ -48,6 +51,16 @@ class Fields:
         self._name, self.node = name, node
         self._bytes = self._chars = 0
         self._decoder = _Utf8Decoder("replace") if node.chars_cap and not chars_are_bytes else None
+        self._watcher = None
+        if node.media is not None:
+            self._watcher = Watcher(
+                node.media,
+                self._table,
+                self._tally,
+                self._findings,
+                self.pointer,
+                is_text=not is_file,
+            )
         for slot in node.counts:
             self._tally[slot] += 1
             self._check(slot, self._tally[slot])
@@ -60,6 +73,8 @@ class Fields:
                 room, tightest = left, slot
         if node.chars_cap:  # only what comes before the byte that crosses another cap
             self._count(data[:room])
+        if self._watcher is not None:
+            self._watcher.feed(data[:room])
         if len(data) > room:
             raise over(caps[tightest], self.pointer())
         self._bytes += len(data)
@@ -68,6 +83,8 @@ class Fields:
 
     def end(self) -> None:
         node = self.node
+        if self._watcher is not None and self._bytes:  # a browser sends an unused input as empty
+            self._watcher.feed(b"", final=True)
         if node.chars_cap:
             self._count(b"", final=True)
             self._tally[node.chars_cap] = max(self._tally[node.chars_cap], self._chars)
@@ -90,3 +107,20 @@ def _as_some_apps_read_it(name: bytes) -> bytes:
     except UnicodeDecodeError:
         text = name.decode("latin-1")
     return text.replace("\\", "").strip(" \t\"'<>").strip().encode()
+
+
+class FormFields(Fields):
+    """A form isn't rewritten, so a number is refused where JSON would have it clamped."""
+
+    _text = b""
+
+    def add(self, data: bytes) -> None:
+        super().add(data)
+        if self.node.watched and not self.node.media:  # max_number_chars bounds it
+            self._text += data
+
+    def end(self) -> None:
+        super().end()
+        text, self._text = self._text.decode("utf-8", "replace"), b""
+        if text and (bound := clamp(text, self.node, self.pointer)) is not None:
+            raise cannot_clamp(self.pointer(), self.node, bound)

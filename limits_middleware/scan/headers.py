@@ -43,6 +43,10 @@ class BodyHeaders(NamedTuple):
         return self.types[0].partition(b";")[0].strip().lower() if self.types else b""
 
     @property
+    def is_form(self) -> bool:
+        return self.media_type in (MULTIPART, URLENCODED) or self.names_a_boundary
+
+    @property
     def names_a_boundary(self) -> bool:
         """Litestar reads such a body as multipart, whatever its media type."""
         return any(b"boundary" in value.partition(b";")[2].lower() for value in self.types)

@@ -69,6 +69,10 @@ class Format:
     transcodes: bool = True
     flat: bool = False
     """Its fields are plain names, not paths."""
+    is_one_file: bool = False
+    """It applies no fields, except the caps for a file on ``$``."""
+    as_form: "Format | None" = None
+    """For a list of formats: the one for a body that is labelled a form."""
     json_in_strings: bool = False
     plain_json: bool = False
     """One UTF-8 JSON document needs nothing but the scanner, so a glance can admit it."""

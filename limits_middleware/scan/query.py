@@ -24,7 +24,7 @@ def check_query(table: Table, findings: Findings, query: bytes) -> Iterator[Step
         if value:
             fields.add(value)
             fields.end()
-        if value and fields.node.watched:
+        if value and fields.node.watched and not fields.node.media:
             bound = clamp(value.decode("utf-8", "replace"), fields.node, fields.pointer)
             if bound is not None:
                 rewritten += b"%b%b=%d" % (query[copied : pair.start()], name, bound)

@@ -10,7 +10,7 @@ from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.table import Cap, Table
 
 _MAX_LISTED = 10_000  # clamps, and skipped lines
-_ENTRY_BYTES = 300
+_ENTRY_BYTES, _PIXEL_BYTES = 300, 4
 
 
 class SkippedLine(NamedTuple):
@@ -67,7 +67,8 @@ class Findings:
         self._priced: list[tuple[Table, array[int]]] = []
         self.clamped: dict[str, int] = {}
         self.skipped: list[SkippedLine] = []
-        self.skip_count = self.listed = self.watched = 0
+        self.skip_count = self.listed = self.watched = self.pixels = 0
+        self.image_steps = 0
         self.rewritten = False
         self.query: bytes | None = None
 
@@ -83,8 +84,10 @@ class Findings:
         return tally
 
     def added_cost(self) -> int:
-        """What the rules' ``cost`` options come to."""
-        return sum(table.added_cost(tally) for table, tally in self._priced)
+        """What the images' pixels, and the rules' ``cost`` options, come to."""
+        return _PIXEL_BYTES * self.pixels + sum(
+            table.added_cost(tally) for table, tally in self._priced
+        )
 
     def note_use(self, cap: Cap, used: int) -> None:
         self.tallies.append(([cap], [used]))

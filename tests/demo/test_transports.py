@@ -1,6 +1,7 @@
 """One definition, four transports: a real server, and the MCP SDK's own client."""
 
 import json
+from base64 import b64encode
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ from websockets.exceptions import InvalidStatus
 from demo_app.errors import Problem
 from demo_app.service import OPERATIONS
 from limits_middleware import LimitExceeded, limits
+from tests.pictures import png_claiming
 
 MEDIA = limits.MAX_MEDIA_BYTES
 
@@ -21,6 +23,10 @@ def compiling(*fragments):
 
 def image(size):
     return {"media": {"mime": "image/png", "bytes_b64": "A" * size}}
+
+
+def of_pixels(count):
+    return {"media": {"mime": "image/png", "bytes_b64": b64encode(png_claiming(count, 1)).decode()}}
 
 
 def sized(size):
@@ -93,6 +99,7 @@ CAPS = [
         "/fragments/16/media/bytes_b64",
         lambda n: compiling(*[image(MEDIA)] * 16, image(n - 16 * MEDIA)),
     ),
+    ("MAX_MEDIA_PIXELS", "/fragments/0/media/bytes_b64", lambda n: compiling(of_pixels(n))),
     ("MAX_INGEST_FILES", "/fragments/64/path", lambda n: compiling(*[{"path": "note.txt"}] * n)),
     (
         "MAX_TRANSCRIPT_BYTES",

@@ -6,6 +6,7 @@ import io
 import json
 import random
 import warnings
+from base64 import b64encode
 from time import process_time
 
 from limits_middleware import LimitExceeded, Policy, PolicyError, RoutePolicy, Rule, read_batches
@@ -47,6 +48,20 @@ STAGES = [
     (route(max_part_bytes=9), BodyHeaders(types=(b"multipart/form-data; boundary=x",)), PART),
     (route(max_depth=3), BodyHeaders(encoding=b"deflate"), b"[[1]]"),
 ]
+PIXELS = Rule(max_pixels=99, max_decoded_bytes=400)
+# The start of an image of each kind, 9 pixels square.
+IMAGES = [
+    b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR\0\0\0\x09\0\0\0\x09\x08\2\0\0\0CRC.\0\0\0\0IDAT",
+    b"\xff\xd8\xff\xe1\0\4ab\xff\xc0\0\x0b\x08\0\x09\0\x09\1\1\x11\0\xff\xda",
+    b"GIF89a\x09\0\x09\0\0\0\0!\xfe\1a\0,\0\0\0\0\x09\0\x09\0\0\2\1a\0;",
+    b"RIFF\0\0\0\0WEBPVP8X\x0a\0\0\0\0\0\0\0\x08\0\0\x08\0\0",
+    b"\0\0\0\x0cftypavif\0\0\0\x20meta\0\0\0\0\0\0\0\x14ispe\0\0\0\0\0\0\0\x09\0\0\0\x09",
+]
+for image in IMAGES:
+    STAGES += [
+        (route(format="raw", fields={"$": PIXELS}), BodyHeaders(), image),
+        (route(fields={"*": PIXELS}), BodyHeaders(), b'{"a":"data:;base64,%b"}' % b64encode(image)),
+    ]
 ROOMY = [policy.merge(route(max_body=None)) for policy, _, _ in STAGES]
 SLOW_SECONDS = 0.02
 BATCH_LIMITS = Policy(limits={"MAX_JSONL_LINE_BYTES": 30, "MAX_BATCH_EVENTS": 2}).limits

@@ -1,7 +1,9 @@
 """Bodies as recipes, so that a payload of any size takes a few bytes until it is sent."""
 
 import json
+import struct
 import zlib
+from base64 import urlsafe_b64encode
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -81,10 +83,31 @@ def at_path(path: Path, value: Payload, count: int = 1, last: "Payload | None" =
     return at_path(path[:fork], (opener, series(item, count, final), closer))
 
 
-def form(name: str, value: Payload, count: int = 1, last: "Payload | None" = None) -> Payload:
-    head = b'--%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n' % (BOUNDARY, name.encode())
+def form(
+    name: str,
+    value: Payload,
+    count: int = 1,
+    last: "Payload | None" = None,
+    *,
+    is_file: bool = False,
+) -> Payload:
+    names = b'name="%b"%b' % (name.encode(), b'; filename="load"' if is_file else b"")
+    head = b"--%b\r\nContent-Disposition: form-data; %b\r\n\r\n" % (BOUNDARY, names)
     final = (head, value if last is None else last, b"\r\n") if count else b""
     return Repeat((head, value, b"\r\n"), max(count - 1, 0)), final, b"--%b--\r\n" % BOUNDARY
+
+
+def image(pixels: int, size: int, *, as_text: bool) -> Payload:
+    """The start of a PNG of one row, padded to at least ``size`` bytes."""
+    header = b"IHDR" + struct.pack(">II5B", min(pixels, 2**32 - 1), 1, 8, 0, 0, 0, 0)
+    start = b"\x89PNG\r\n\x1a\n\0\0\0\x0d%b%b\0\0\0\0IDAT\0" % (
+        header,
+        zlib.crc32(header).to_bytes(4),
+    )
+    padding = max(size - len(start), 0)
+    if as_text:  # URL-safe, so that it can stand in any form
+        return urlsafe_b64encode(start), text(-(-padding * 4 // 3))
+    return start, Repeat(b"\0", padding)
 
 
 def gzipped(payload: Payload) -> Payload:

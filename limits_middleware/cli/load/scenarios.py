@@ -16,7 +16,7 @@ from starlette.routing import PARAM_REGEX
 
 from limits_middleware.cli.load import payloads as make
 from limits_middleware.cli.load.payloads import Payload, Repeat, at_path, size_of, string
-from limits_middleware.policy.compiled import DEFAULT_ROUTE
+from limits_middleware.policy.compiled import Route, for_a_form
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal
@@ -26,10 +26,12 @@ from limits_middleware.rules.paths import Path, Wildcard
 from limits_middleware.rules.rule import BoundRule
 from limits_middleware.scan.headers import MULTIPART, URLENCODED, BodyHeaders
 from limits_middleware.scan.inspection import Inspection, inspect_whole
+from limits_middleware.scan.plan import Format
 
 _LARGEST_PAYLOAD = 2**31
 _LARGEST_BOMB = 2**30
 _LONGEST_QUERY = 8000  # servers refuse a longer URL themselves
+_LINK = b"https://example.invalid/"
 _SAMPLE_UUID = "00000000-0000-0000-0000-000000000001"
 _MULTIPART = MULTIPART + b"; boundary=" + make.BOUNDARY
 _NICKNAMES = {"max_depth": "deep nesting", "max_values": "a flood of tiny values"}
@@ -55,11 +57,13 @@ class Planner:
         self.left_out: list[str] = []
         self._at_cap = at_cap
         tried: set[object] = set()
-        for route in policy.compiled.routes or [policy.compiled.default]:
-            match = Match.parse("POST /" if route.name == DEFAULT_ROUTE else route.name)
+        routes = [(route, match) for route in policy.compiled.routes for match in route.matches]
+        planned: set[Route] = set()
+        for route, match in routes or [(policy.compiled.default, Match.parse("POST /"))]:
             # Never DELETE: an unguarded app would carry it out.
             method = next((m for m in ("POST", "PUT", "PATCH", "GET") if match.takes(m)), None)
             path = PARAM_REGEX.sub(lambda m: _SAMPLE_UUID if m[2] == ":uuid" else "1", match.path)
+            name = route.name if len(route.matches) < 2 else f"{method} {match.path}"
             if (
                 method is None
                 or not route.enforced
@@ -75,10 +79,22 @@ class Planner:
             self._route, self._settings, self._format = route, route.settings, route.plan.format
             path += "/" if route.name.endswith("/") and path != "/" else ""
             content_type = self._format.media_type.replace(MULTIPART, _MULTIPART)
-            self._base = Scenario(route.name, method, path, content_type=content_type)
+            self._base = Scenario(name, method, path, content_type=content_type)
+            if route in planned:  # one payload shows that a further match leads to the same route
+                if method != "GET":
+                    self._add_cap(
+                        "max_body",
+                        "max_body",
+                        route.settings.max_body,
+                        self._for_settings()["max_body"],
+                    )
+                continue
+            planned.add(route)
             for group, rules in route.rules.items():
                 for rule in rules:
                     self._add_rule(group, rule)
+                    if self._format.as_form is not None and group == "fields":
+                        self._add_as_form(self._format.as_form, rule)
             if method != "GET":
                 self._add_once(tried)
 
@@ -92,6 +108,13 @@ class Planner:
                     amount,
                     partial(self._for_rule, group, rule, option),
                 )
+
+    def _add_as_form(self, format: Format, rule: BoundRule) -> None:
+        """The same caps again, for a route that takes forms as well as JSON."""
+        if (flat := for_a_form(rule)) is not None:
+            as_json, self._format = self._format, format
+            self._add_rule("fields", replace(flat, text=f"{rule.text} in a form"))
+            self._format = as_json
 
     def _add_once(self, tried: set[object]) -> None:
         """What routes with the same settings have in common is tried on the first of them."""
@@ -187,7 +210,9 @@ class Planner:
             count = -(-amount // size)
             last = amount - size * (count - 1)
         name = "_" if not rule.path or isinstance(rule.path[0], Wildcard) else rule.path[0]
-        if group == "query":
+        if OPTIONS[option].family == "media":
+            yield from self._for_media(group, name, rule, option, amount)
+        elif group == "query":
             if count * (size + 2) <= _LONGEST_QUERY:
                 values = [*["A" * size] * (count - 1), "A" * last][:count]
                 yield replace(
@@ -209,6 +234,37 @@ class Planner:
             yield self._json(group, at_path(rule.path, string(size), count, string(last)))
             if option == "max_count":
                 yield self._json(group, at_path(rule.path, b"0", count))
+            elif (
+                option == "max_total_bytes" and (link := size - len(_LINK)) >= 0
+            ):  # these pass for images
+                item, final = (
+                    (b'"' + _LINK, make.text(max(n, 0)), b'"') for n in (link, last - len(_LINK))
+                )
+                yield self._json(group, at_path(rule.path, item, count, final))
+
+    def _for_media(
+        self, group: str, name: str, rule: BoundRule, option: str, amount: int
+    ) -> Iterator[Scenario]:
+        """Images that declare their size, and have no more than a header and some padding."""
+        each, count, size = amount, 1, 0
+        if option == "max_decoded_bytes":
+            each, size = 1, amount
+        elif option == "max_total_pixels":
+            each = min(amount, rule.options.get("max_pixels", amount))
+            count = -(-amount // max(each, 1))
+        is_text = not (self._format.is_one_file or self._format.media_type == MULTIPART)
+        item, last = (
+            make.image(n, size, as_text=is_text)
+            for n in (each, amount - each * (count - 1) if not size else 1)
+        )
+        if self._format.is_one_file:
+            yield replace(self._base, body=last)
+        elif self._format.flat:
+            yield self._form(name, item, count, last, is_file=True)
+        elif group != "query":
+            yield self._json(
+                group, at_path(rule.path, (b'"', item, b'"'), count, (b'"', last, b'"'))
+            )
 
     def _for_settings(self) -> dict[str, Callable[[int], Iterable[Scenario]]]:
         base, families = self._base, self._format.families
@@ -248,14 +304,18 @@ class Planner:
                 builders["max_line"] = lambda n: [self._padded(b"{}", n, b" ")]
         return builders | (forms if "form" in families else {})
 
-    def _form(self, name: str, value: Payload, count: int, last: Payload) -> Scenario:
+    def _form(
+        self, name: str, value: Payload, count: int, last: Payload, *, is_file: bool = False
+    ) -> Scenario:
         if self._format.media_type != URLENCODED:
             return replace(
-                self._base, content_type=_MULTIPART, body=make.form(name, value, count, last)
+                self._base,
+                content_type=_MULTIPART,
+                body=make.form(name, value, count, last, is_file=is_file),
             )
         head = quote(name).encode() + b"="
         body = (Repeat((head, value, b"&"), count - 1), head, last, b"&") if count else b""
-        return replace(self._base, body=body)
+        return replace(self._base, content_type=URLENCODED, body=body)
 
     def _padded(self, root: bytes, size: int, padding: bytes) -> Scenario:
         scenario = self._json("", root)

@@ -30,7 +30,7 @@ def annotate_openapi(document: Mapping[str, Any], policy: Policy) -> dict[str, A
             ]
         if not rows:
             continue
-        shown = ("path", "rule", "limit", "value", "unit", "overflow")
+        shown = ("path", "rule", "limit", "value", "unit", "overflow", "pool")
         operation["x-limits"] = [{k: row[k] for k in shown if row[k] is not None} for row in rows]
         for status, description in _DESCRIPTIONS.items():
             if any(row["overflow"] == f"refuse {status}" for row in rows):

@@ -140,7 +140,7 @@ def _children(bounds: Bounds) -> Iterator[tuple[str | Wildcard, Bounds | None]]:
         yield from bounds.properties.items() or [(Wildcard.KEY, bounds.other)]
 
 
-def _stated(bounds: Bounds) -> dict[str, int]:
+def _stated(bounds: Bounds) -> dict[str, Any]:
     """The options that say exactly what the schema does."""
     options = {}
     if bounds.sizes.get("string") == UNLIMITED:

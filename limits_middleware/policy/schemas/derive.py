@@ -71,15 +71,19 @@ def from_openapi(document: Mapping[str, Any]) -> Derived:
 
 
 def from_mcp_tools(tools: Any, match: str) -> Derived:
-    if hasattr(tools, "list_tools"):
+    # fastmcp 2 has get_tools, which gives them by name.
+    if list_tools := getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None):
         # In a thread, because a server may import the app inside its running event loop.
         with ThreadPoolExecutor(1) as pool:
-            tools = pool.submit(asyncio.run, tools.list_tools()).result()
-    listed = tools.get("tools") if isinstance(tools, Mapping) else getattr(tools, "tools", tools)
+            tools = pool.submit(asyncio.run, list_tools()).result()
+    listed = getattr(tools, "tools", tools)
+    if isinstance(tools, Mapping):
+        listed = tools["tools"] if isinstance(tools.get("tools"), list) else tools.values()
     if not isinstance(listed, Iterable) or isinstance(listed, str):
         raise PolicyError("expected an MCPServer, or a list of its tools.")
     derived, rules = Derived(), {}
-    for tool in listed:
+    for given in listed:
+        tool = given.to_mcp_tool() if hasattr(given, "to_mcp_tool") else given  # fastmcp's own
         members = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})
         name, schema = members.get("name"), members.get("inputSchema", members.get("input_schema"))
         if not isinstance(name, str) or not isinstance(schema, Mapping):

@@ -34,10 +34,13 @@ class Decoder:
     def __init__(self, plan: Plan, headers: BodyHeaders) -> None:
         self.received = self.inflated = self._first_byte = 0
         self.was_compressed = self._is_plain = False
-        self.stopped = not plan.format.inflates
+        self.stopped = False
+        self._format = (
+            plan.format.as_form if plan.format.as_form and headers.is_form else plan.format
+        )
         self._plan, self._headers, self._max_body = plan, headers, plan.settings.max_body
         self._inflater: Inflater | None = None
-        self._transcoder = Transcoder() if plan.format.transcodes else None
+        self._transcoder = Transcoder() if self._format.transcodes else None
         self._unless_text: Refusal | None = None
 
     @property
@@ -107,8 +110,8 @@ class Decoder:
                 self._unless_text = error.refusal  # the app may undo what we couldn't
 
     def _start(self, piece: bytes) -> None:
-        headers, format = self._headers, self._plan.format
-        if headers.encoding:
+        headers, format = self._headers, self._format
+        if headers.encoding and format.inflates:
             most_tiny = self._plan.settings.max_tiny_members
             self._inflater = inflater_for(headers.encoding, self._most_to_inflate, most_tiny)
             self.was_compressed, self._first_byte = self._inflater is not None, piece[0]

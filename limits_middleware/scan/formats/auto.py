@@ -15,7 +15,7 @@ from limits_middleware.scan.decode.charsets import are_readable, charsets_in
 from limits_middleware.scan.decode.transcode import BomSkipper, Transcoder
 from limits_middleware.scan.formats import form, json, parts
 from limits_middleware.scan.formats.multipart import Multipart
-from limits_middleware.scan.headers import MULTIPART, URLENCODED, BodyHeaders
+from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Format, Plan, Reader
 from limits_middleware.scan.problems import is_unreadable
 from limits_middleware.scan.steps import PAUSE, Step
@@ -29,8 +29,7 @@ class Auto(Reader):
         self._transcoder, self._bom, self._census = Transcoder(), BomSkipper(), Census()
         self._json, self._scanned = json.Json(plan, findings, headers), 0
         self._may_be_json = True
-        is_form = headers.media_type in (MULTIPART, URLENCODED) or headers.names_a_boundary
-        self._form = form.reader(plan, findings, headers) if is_form else None
+        self._form = form.reader(plan, findings, headers) if headers.is_form else None
         self._form_error: LimitExceeded | None = None
         self._ampersands = 0
         # In a charset such as UTF-7, brackets can be written so that we don't see them.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from limits_middleware.refusal import LimitExceeded, Refusal, past
+from limits_middleware.rules.options import TOTALS
 from limits_middleware.rules.table import VALUES, Cap
 from limits_middleware.scan.cost import json_cost
 from limits_middleware.scan.decode.transcode import BomSkipper
@@ -35,8 +36,7 @@ class Lines(Reader):
         self._max_line = plan.settings.max_line
         self._skips = plan.settings.oversized_lines == "skip"
         # These caps start again on each line; ``_peaks`` has their largest measure.
-        summed = ("max_total_bytes", "max_count")
-        slots = [slot for slot, cap in enumerate(plan.json.caps) if cap.rule in summed]
+        slots = [slot for slot, cap in enumerate(plan.json.caps) if cap.rule in TOTALS]
         self._peaks = dict.fromkeys((VALUES, *slots), 0)
         self._line, self._records, self._longest, self._values = 1, 0, 0, 0
         self._offset = 0  # of the line

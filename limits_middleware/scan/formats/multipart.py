@@ -128,10 +128,12 @@ class Multipart(FormReader):
             self.doubt(
                 f"Part {self.parts} needs plain headers, and one Content-Disposition with one name."
             )
-            part = Part(b"", is_file=False, has_other_charset=False)
+            part = Part(b"", is_file=False, has_other_charset=False, is_base64=False)
         self.check_name(len(part.name))
         self.fields.name(
-            part.name, chars_are_bytes=self.has_other_charset or part.has_other_charset
+            part.name,
+            chars_are_bytes=self.has_other_charset or part.has_other_charset,
+            is_file=part.is_file and not part.is_base64,
         )
         self._place, self._block, self._is_file = _Place.VALUE, b"", part.is_file
 

@@ -31,6 +31,8 @@ class Part(NamedTuple):
     name: bytes
     is_file: bool
     has_other_charset: bool
+    is_base64: bool
+    """It says so in Content-Transfer-Encoding, which Django obeys."""
 
 
 def read_boundary(content_type: bytes) -> Boundary | None:
@@ -67,6 +69,10 @@ def read_part(block: bytes) -> Part | None:
         name.replace(b"\\\\", b"\\").replace(b'\\"', b'"'),
         is_file=parameters.get(b"filename", b"") not in (b"", b'""'),
         has_other_charset=any(_NOT_UTF8.search(value.lower()) for value in types),
+        is_base64=any(
+            h.lower() == b"content-transfer-encoding" and b"base64" in v.lower()
+            for h, _, v in headers
+        ),
     )
 
 

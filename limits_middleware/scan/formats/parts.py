@@ -6,7 +6,7 @@ from limits_middleware.refusal import pointer_to
 from limits_middleware.rules.table import Cap
 from limits_middleware.scan.cost import form_cost
 from limits_middleware.scan.decode.charsets import charsets_in
-from limits_middleware.scan.fields import Fields
+from limits_middleware.scan.fields import FormFields
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Plan, Reader
 from limits_middleware.scan.problems import malformed, over
@@ -25,7 +25,7 @@ class FormReader(Reader):
 
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
         self.plan, self.headers, self.parts = plan, headers, 0
-        self.fields = Fields(plan.form, findings, lambda name: pointer_to([name]))
+        self.fields = FormFields(plan.form, findings, lambda name: pointer_to([name]))
         self.has_other_charset = bool(charsets_in(headers.types) - {"utf_8"})
         self._findings, self._max_parts = findings, Cap("max_parts", plan.settings.max_parts)
         self._started = False

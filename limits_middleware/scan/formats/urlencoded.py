@@ -14,26 +14,28 @@ from limits_middleware.scan.steps import PAUSE, Step
 _CUT_ESCAPE = re.compile(rb"%[0-9a-fA-F]?\Z")
 _NAME_END = re.compile(rb"[=&]")
 _FIELD_START = re.compile(rb"[^&]")
-_AS_QUOTED_PRINTABLE = bytes.maketrans(b"%=\r\n", b"=___")
+_AS_QUOTED_PRINTABLE = bytes.maketrans(b"%+\r\n", b"=   ")
 _ESCAPE_BYTES = len(b"%00")
 
 
 def _stand_in(written: bytes) -> bytes:
-    """Text that measures the same as ``unquote(written)``, though some of its ASCII differs.
+    """``unquote(written)``, except that a stray ``%`` or line end may become other ASCII.
 
     ``unquote`` runs Python for each escape, and a small compressed body can have millions.
     Quoted-printable has the same escapes after another mark, and is decoded in C.
     """
     if b"%" not in written:
-        return written
+        return written.replace(b"+", b" ")
+    marked = written.replace(b"=", b"%3D").translate(_AS_QUOTED_PRINTABLE)
     # In that coding "==" is one byte and a last "=" is none, so we keep both from occurring.
-    marked = written.translate(_AS_QUOTED_PRINTABLE).replace(b"==", b"_=").replace(b"==", b"_=")
-    return a2b_qp(marked + b"_")[:-1]
+    return a2b_qp(marked.replace(b"==", b"!=").replace(b"==", b"!=") + b"!")[:-1]
 
 
 class Urlencoded(FormReader):
     """curl labels any upload a form, so under a lenient format this may well be a file."""
 
+    may_be_json = False
+    """Then a long stretch without ``=`` is not taken for an overlong name."""
     _name: bytes | None = None  # None between fields
     _name_size = 0
     _in_value = False
@@ -79,7 +81,7 @@ class Urlencoded(FormReader):
                 # Only so much of a name is needed to tell it from those that have rules.
                 self._name = (self._name + more)[: _ESCAPE_BYTES * self.plan.form.key_room]
                 self._name_size += len(_stand_in(more))
-                if self.plan.format.strict:
+                if self.plan.format.strict and not self.may_be_json:
                     self.check_name(self._name_size)
                 if mark is None:
                     return

@@ -1,7 +1,7 @@
 """One JSON document: a scanner's events become refusals and clamps."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -10,6 +10,7 @@ from limits_middleware.refusal import LimitExceeded, pointer_to
 from limits_middleware.rules.table import STRING, Cap, Node
 from limits_middleware.scan.clamp import cannot_clamp, clamp, read_number
 from limits_middleware.scan.decode.transcode import BomSkipper
+from limits_middleware.scan.images.watcher import Watcher
 from limits_middleware.scan.json.events import CLOSE, MALFORMED, OPEN, OVER, Event
 from limits_middleware.scan.json.exact import QUOTE
 from limits_middleware.scan.json.text import Unescaper, unescape
@@ -43,7 +44,7 @@ class Document:
         self._backlog_at = self._passed = self._watched_to = 0
         self._out: list[bytes] = []
         self._clampable_at: int | None = None
-        self._watcher: _JsonInString | None = None
+        self._watcher: _JsonInString | _FileInString | None = None
 
     def feed(self, data: bytes) -> Iterator[Step]:
         if not self._bom.decided:
@@ -79,6 +80,7 @@ class Document:
             event = self.scanner.resume()
         if self._watcher is not None:
             yield from self._watch(self._watcher, end, final=False)
+            self._watcher = None if self._watcher.done else self._watcher
         self._pass_on(end if self._clampable_at is None else self._clampable_at)
         self._backlog, self._backlog_at = self._span(self._passed, end), self._passed
         out, self._out = self._out, []
@@ -91,8 +93,14 @@ class Document:
             if self._findings.watched > (most := self._plan.settings.max_watched_values):
                 raise over(Cap("max_watched_values", most))
             first = self._backlog[offset - self._backlog_at]
-            if not nodes[index].may_embed_json:
-                self._clampable_at = None if first in b"[{" else offset
+            if (media := nodes[index].media) is not None and first == QUOTE:
+                pointer = partial(pointer_to, self.locate(self.scanner.path()))
+                watcher = Watcher(
+                    media, self._plan.json, self._tally, self._findings, pointer, is_text=True
+                )
+                self._watcher, self._watched_to = _FileInString(watcher), offset + 1
+            elif not nodes[index].may_embed_json:
+                self._clampable_at = None if first in b"[{" or media else offset
             elif first == QUOTE:
                 self._watcher, self._watched_to = (
                     _JsonInString(self, index, nodes[index]),
@@ -109,7 +117,9 @@ class Document:
         else:
             raise wrong_shape(self.pointer(), nodes[index].described)
 
-    def _watch(self, watcher: "_JsonInString", end: int, final: bool) -> Iterator[Step]:
+    def _watch(
+        self, watcher: "_JsonInString | _FileInString", end: int, final: bool
+    ) -> Iterable[Step]:
         start, self._watched_to = self._watched_to, max(end, self._watched_to)
         return watcher.feed(self._span(start, self._watched_to), final=final)
 
@@ -150,7 +160,7 @@ class _JsonInString:
     """Checks a string as the JSON inside it: MCP servers parse it where they want a list."""
 
     _inner: Document | None = None
-    _is_only_text = False
+    done = False
 
     def __init__(self, outer: Document, index: int, node: Node) -> None:
         self._new_inner, self._node, self._unescaper = (
@@ -161,7 +171,7 @@ class _JsonInString:
         self._path = outer.locate(outer.scanner.path())
 
     def feed(self, written: bytes, *, final: bool) -> Iterator[Step]:
-        if self._is_only_text:
+        if self.done:
             return
         data = self._unescaper.feed(written, final=final)
         if self._inner is None and (data := data.lstrip(b" \t\r\n")).startswith((b"[", b"{")):
@@ -174,6 +184,19 @@ class _JsonInString:
         except LimitExceeded as error:
             if not is_unreadable(error.refusal):
                 raise
-        self._is_only_text = bool(data) or final
-        if self._is_only_text and not self._node.described & STRING:
+        self.done = bool(data) or final
+        if self.done and not self._node.described & STRING:
             raise wrong_shape(pointer_to(self._path), self._node.described)
+
+
+class _FileInString:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self._unescaper = watcher, Unescaper()
+
+    @property
+    def done(self) -> bool:
+        return self._watcher.done
+
+    def feed(self, written: bytes, *, final: bool) -> Iterable[Step]:
+        self._watcher.feed(self._unescaper.feed(written, final=final), final=final)
+        return [PAUSE]

@@ -55,12 +55,17 @@ class Unescaper:
 
     def feed(self, written: bytes, *, final: bool = False) -> bytes:
         written = self._cut + written
+        if _BACKSLASH not in written:
+            self._cut = b""
+            return written
         masked = mask(written)
         end = whole_units(masked, 0, len(written))
         if not final and ends_in_high_surrogate(masked, 0, end):
             end -= _LONG_ESCAPE  # its other half may follow
         self._cut = written[end:]
-        return unescape(written[:end]).encode("utf-8", "surrogatepass")
+        # A piece may start inside a character, and those bytes need no unescaping.
+        start = min(written.index(_BACKSLASH), end)
+        return written[:start] + unescape(written[start:end]).encode("utf-8", "surrogatepass")
 
 
 def ends_in_high_surrogate(masked: bytes, start: int, end: int) -> bool:

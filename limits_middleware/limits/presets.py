@@ -1,0 +1,35 @@
+"""The presets' entries in the constant table. They are no lower than what the vendors admit."""
+
+from limits_middleware.limits.limit import MIB, UNLIMITED, clamped, refused
+
+# fmt: off
+
+LLM_MAX_BODY = refused("LLM_MAX_BODY", 32 * MIB, "bytes",
+    "A request to a model, or an upload.", "Send less in one request.")
+LLM_MAX_MESSAGES = refused("LLM_MAX_MESSAGES", 100_000, "items",
+    "Messages, input items or prompts in one request.", "Shorten the conversation.")
+LLM_MAX_TEXT_BYTES = refused("LLM_MAX_TEXT_BYTES", 10 * MIB, "bytes",
+    "One text: a message, a part of one, or a tool's result.", "Shorten it.")
+LLM_MAX_TOTAL_TEXT_BYTES = refused("LLM_MAX_TOTAL_TEXT_BYTES", 24 * MIB, "bytes",
+    "All such texts; several times the largest context window.", "Shorten the conversation.")
+LLM_MAX_TOOLS = refused("LLM_MAX_TOOLS", 10_000, "items",
+    "Tools in one request, deferred ones included.", "Offer fewer tools.")
+LLM_MAX_IMAGE_BYTES = refused("LLM_MAX_IMAGE_BYTES", 25 * MIB, "bytes",
+    "One image, decoded.", "Downscale or compress the image.")
+LLM_MAX_FILE_BYTES = refused("LLM_MAX_FILE_BYTES", 32 * MIB, "bytes",
+    "One document or recording, decoded; also an image, where they share a field.",
+    "Split or compress the file.")
+LLM_MAX_FILES = refused("LLM_MAX_FILES", 1_500, "items",
+    "Images, documents and recordings in one request.", "Send fewer in one request.")
+LLM_MAX_TOTAL_FILE_BYTES = refused("LLM_MAX_TOTAL_FILE_BYTES", 32 * MIB, "bytes",
+    "All of them, as they are written in the request.", "Send fewer in one request.")
+LLM_MAX_PIXELS = refused("LLM_MAX_PIXELS", 90_000_000, "pixels",
+    "One image; decoding takes 4 bytes for each pixel.", "Downscale the image.")
+LLM_MAX_TOTAL_PIXELS = refused("LLM_MAX_TOTAL_PIXELS", 2_400_000_000, "pixels",
+    "All the images of one request.", "Send fewer or smaller images.")
+LLM_MAX_OTHER_BYTES = refused("LLM_MAX_OTHER_BYTES", 2 * MIB, "bytes",
+    "Any string or form field that a preset doesn't name.", "Shorten it.")
+LLM_MAX_OTHER_ITEMS = refused("LLM_MAX_OTHER_ITEMS", 300_000, "items",
+    "Any list or object that a preset doesn't name, such as a prompt's tokens.", "Shorten it.")
+LLM_MAX_OUTPUT_TOKENS = clamped("LLM_MAX_OUTPUT_TOKENS", UNLIMITED, "tokens",
+    "The output that one request may ask for. It is off until it is given a value.")

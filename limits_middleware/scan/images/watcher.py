@@ -1,0 +1,106 @@
+"""The caps on one value that is a file: its decoded bytes, and its pixels."""
+
+from array import array
+from collections.abc import Callable
+
+from limits_middleware.refusal import LimitExceeded, Refusal, place_of
+from limits_middleware.rules.table import Media, Table
+from limits_middleware.scan.images import base64_text
+from limits_middleware.scan.images.probe import Probe
+from limits_middleware.scan.images.walks import Unclear
+from limits_middleware.scan.problems import over
+from limits_middleware.scan.verdict import Findings
+
+
+class Watcher:
+    """Feed it the value, as base64 text or (``is_text`` false) as bytes. It raises LimitExceeded.
+
+    Once it is ``done``, it needs no more of the value.
+    """
+
+    done = False
+    _size = _pixels = 0
+
+    def __init__(
+        self,
+        media: Media,
+        table: Table,
+        tally: "array[int]",
+        findings: Findings,
+        pointer: Callable[[], str],
+        *,
+        is_text: bool,
+    ) -> None:
+        self._media, self._caps, self._tally = media, table.caps, tally
+        self._findings, self._pointer, self._is_text = findings, pointer, is_text
+        self._start: bytes | None = (
+            b"" if is_text else None
+        )  # until we know where the base64 starts
+        self._reader: Probe | base64_text.Decoding | None = None
+        if media.pixels_cap or media.pixel_totals:
+            probe = Probe(findings, self._found_size)
+            self._reader = base64_text.Decoding(probe) if is_text else probe
+        self._has_size = False
+
+    def feed(self, data: bytes, *, final: bool = False) -> None:
+        if self.done:
+            return
+        try:
+            if self._start is not None:
+                data = self._after_prefix(data, final=final)
+            if self._start is None and not self.done:
+                self._measure(data, final=final)
+        except Unclear:
+            raise self._no_size() from None
+
+    def _after_prefix(self, text: bytes, *, final: bool) -> bytes:
+        text = self._start = ((self._start or b"") + text).lstrip()
+        if len(text) < base64_text.PREFIX_BYTES and not final:
+            return b""
+        self._start, self.done = None, base64_text.is_link(text)  # a link is never fetched
+        length, is_base64 = base64_text.prefix_of(text)
+        if not is_base64 and self._reader is not None:
+            raise Unclear
+        return text[length:]
+
+    def _measure(self, data: bytes, *, final: bool) -> None:
+        slot, reader = self._media.decoded_cap, self._reader
+        is_over = False
+        if slot:
+            most = self._caps[slot].amount
+            if self._is_text:  # four characters make three bytes
+                data, most = base64_text.without_filler(data), (4 * most + 3) // 3
+            room, self._size = most - self._size, self._size + len(data)
+            data, is_over = data[:room], len(data) > room
+            decoded = self._size * 3 // 4 if self._is_text else self._size
+            self._tally[slot] = max(self._tally[slot], decoded)
+        if reader is not None:
+            reader.feed(data, final=final and not is_over)
+            if reader.done or (final and not is_over):
+                self._reader = None
+                if self._media.only_images and not self._has_size:
+                    raise Unclear
+        if is_over:
+            raise over(self._caps[slot], self._pointer())
+        self.done = self._reader is None and not slot
+
+    def _found_size(self, width: int, height: int) -> None:
+        self._has_size, more = True, max(width * height - self._pixels, 0)
+        self._pixels += more
+        if slot := self._media.pixels_cap:  # first, since it says better what is wrong
+            self._count(slot, self._pixels)
+        for slot in self._media.pixel_totals:
+            self._count(slot, self._tally[slot] + more)
+        self._findings.pixels += more
+
+    def _count(self, slot: int, pixels: int) -> None:
+        if pixels > self._caps[slot].amount:
+            raise over(self._caps[slot], self._pointer())
+        self._tally[slot] = max(self._tally[slot], pixels)
+
+    def _no_size(self) -> LimitExceeded:
+        pointer = self._pointer()
+        detail = (
+            f"{place_of(pointer)} has no readable image size. Send PNG, JPEG, GIF, WebP or AVIF."
+        )
+        return LimitExceeded(Refusal(422, detail, "image", pointer=pointer))
