@@ -3,6 +3,7 @@
 Forms, queries and paths are mutated from a seed. AGREEMENT_ROUNDS makes the run longer.
 """
 
+import asyncio
 import logging
 import os
 import random
@@ -24,7 +25,7 @@ from starlette.routing import Route
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule
 from tests import frameworks
-from tests.harness import call, route, split_at_random
+from tests.harness import call, route, send, split_at_random
 
 CAP, LONG = 20, b"L" * 60
 ROUNDS = int(os.environ.get("AGREEMENT_ROUNDS", "1500"))
@@ -275,3 +276,16 @@ def test_a_route_that_is_narrower_than_the_apps_is_a_warning(build, narrow, wide
     with warnings.catch_warnings(action="error", category=UserWarning):
         LimitsMiddleware(build(), route(safe, fields=RULES))
         LimitsMiddleware(fastapi_with("/i/{i:int}"), route("POST /i/{i:int}", fields=RULES))
+
+
+def test_a_custom_verb_after_a_parameter_can_be_guarded():
+    policy = route("POST /models/{name}:predict", max_body=1)
+    assert send(policy, b"12", request="POST /models/a:predict")[0].status == 413
+    assert send(policy, b"12", request="POST /models/a:explain")[0].status == 200
+
+
+def test_a_django_converter_that_raises_does_not_stop_the_start(monkeypatch):
+    app = frameworks.on_django()
+    monkeypatch.setattr("django.urls.is_valid_path", {}.__getitem__)
+    guarded = LimitsMiddleware(app, route("POST /notes", max_body=1))
+    assert asyncio.run(call(guarded, b"12", request="POST /notes")).status == 413

@@ -46,8 +46,9 @@ class Request:
                 await self.lease.pin(piece)
                 await asyncio.sleep(0)
             if self.seat:
-                await self.lease.take_seat("route", route)
-            await self.lease.run(self.cost)
+                await self.lease.take_seat("route", route, self.cost)
+            else:
+                await self.lease.run(self.cost)
         except LimitExceeded as error:
             self.state = error.refusal.status
         else:

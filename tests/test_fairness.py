@@ -1,5 +1,6 @@
 """One client can't shut out another: identities, shares, fair order and seats."""
 
+import asyncio
 import time
 from functools import partial
 
@@ -180,6 +181,36 @@ async def test_who_counts_as_one_client(client, first, same, other, caplog):
 def test_a_client_function_that_raises_is_logged_and_the_address_applies(caplog):
     assert send(Policy(client=by_name), b"{}")[0].status == 200
     assert "the client function failed" in caplog.text
+
+
+@pytest.mark.parametrize("client", [lambda scope: {}[scope["user"]], lambda scope: object()])
+def test_an_identity_stays_out_of_the_log_and_an_object_is_none(client, caplog):
+    assert send(Policy(client=client), b"{}", user="sec".upper() + "RET")[0].status == 200
+    assert "the client function failed" in caplog.text
+    assert "SECRET" not in caplog.text
+
+
+def test_a_peer_without_a_host():
+    assert send(Policy(), b"{}", client=(None, 0))[0].status == 200
+
+
+def test_a_request_that_waits_for_memory_has_no_seat(play):
+    async def scenario(tasks):
+        guarded = Guarded(budget="16 MiB", max_concurrent=4)
+        await flood(guarded, tasks, 6, LARGE)
+        await flood(guarded, tasks, 1, b"{}", "polite", **POLITE)
+        await anyio.sleep(0.05)
+        assert "polite0" in guarded.running
+        guarded.spy.gate.set()
+        await until(lambda: len(guarded.answers) == 7)
+        assert {answer.status for answer in guarded.answers.values()} == {200}
+
+    play(scenario)
+
+
+async def test_with_seats_free_a_max_wait_of_zero_refuses_nobody():
+    app = LimitsMiddleware(Spy(), Policy(max_concurrent=100, max_wait=0))
+    assert {a.status for a in await asyncio.gather(*(call(app) for _ in range(5)))} == {200}
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def ask_anthropic(client, texts=(), images=(), max_tokens=9):
     [
         ({"texts": ["x" * 1001]}, "LLM_MAX_TEXT_BYTES"),
         ({"texts": ["x" * 1000] * 3}, "LLM_MAX_TOTAL_TEXT_BYTES"),
-        ({"images": [PNG + bytes(20_000)]}, "LLM_MAX_(IMAGE|FILE)_BYTES"),
+        ({"images": [PNG + bytes(20_000)]}, "LLM_MAX_IMAGE_BYTES|LLM_MAX_FILE_BYTES"),
         ({"images": [BOMB]}, "LLM_MAX_PIXELS"),
         ({"images": [PNG] * 3}, "LLM_MAX_TOTAL_PIXELS"),
     ],
@@ -156,6 +156,7 @@ LINKED = {"source": {"data": "https://example.com/a.png"}}
     [
         ("LLM_MAX_BODY", {"model": "x" * 99}),
         ("LLM_MAX_MESSAGES", {"messages": [{}] * 31}),
+        ("LLM_MAX_TOOLS", {"tools": [{}] * 31}),
         ("LLM_MAX_FILES", {"messages": [{"content": [LINKED] * 31}]}),
         ("LLM_MAX_TOTAL_FILE_BYTES", {"messages": [{"content": [LINKED] * 2}]}),
         ("LLM_MAX_OTHER_BYTES", {"user": "x" * 31}),

@@ -331,3 +331,26 @@ async def test_two_replicas_of_two_workers_admit_the_quota_and_no_more(store):
         await until(lambda: (one.log + other.log).count("startup complete") == 4)
         asks = [ask(server, GREEDY, request("/parse", b"[]")) for server in (one, other) * 200]
         assert Counter(await asyncio.gather(*asks)) == {200: 200, 429: 200}
+
+
+def test_a_named_quota_must_say_what_it_counts():
+    with pytest.raises(PolicyError, match="say what DAILY counts"):
+        Policy(quota="DAILY/day", limits={"DAILY": 1000})
+    Policy(quota="DAILY/day", limits={"DAILY": "1000 B"})
+
+
+async def test_a_message_is_charged_once_however_often_its_receive_is_cancelled(store):
+    async def impatient(scope, receive, send):
+        while len(received) < 3:
+            reading = asyncio.ensure_future(receive())
+            for _ in range(5):
+                await asyncio.sleep(0)
+            if not reading.cancel():
+                received.append(reading.result()["type"])
+            await asyncio.sleep(0.01)
+
+    received, policy = [], Policy(quota="3/minute", quota_store=store.url, limits=PATIENT)
+    store.freeze()
+    asyncio.get_running_loop().call_later(0.1, store.thaw)
+    await converse(LimitsMiddleware(impatient, policy), ["1", "2", "3"])
+    assert received == ["websocket.receive"] * 3

@@ -109,6 +109,11 @@ def test_a_doubtful_form_is_still_counted_under_auto():
         (FINE, "multipart/form-data; boundary=edge; boundary*=utf-8''C"),
         (FINE, "multipart/form-data; boundary=C; boundary=edge"),
         (FINE, "multipart/form-data; boundary=edge; charset=utf-16-le"),
+        (
+            multipart((b"\xef\xbb\xbfnote", b"12345")),
+            "multipart/form-data; boundary=edge; charset=utf-8-sig",
+        ),
+        (multipart((b"%22note%22", b"12345")), None),
         (FINE, "text/plain; boundary=edge"),
         (FINE, "multipart/mixed; boundary=edge"),
         (
@@ -157,6 +162,7 @@ CLIENTS = {
     "Spring": (";charset=UTF-8;boundary=%s", "abc", f"{NAMED}{TEXT}\r\nContent-Length: 4"),
     "Go": ("; boundary=%s", "9be4", rf'{NAMED}; filename="a \"b\" \\c.txt"'),
     "JavaMail": ('; boundary="%s"', "----=_Part_0_1.2", rf'{NAMED}; filename="C:\dir\a;b.txt"'),
+    "urllib3": ("; boundary=%s", "71c0", f'{NAMED}; filename="\x1b[0m\\"'),
     "by hand": ("; boundary=%s", "===12===", f'{NAMED};filename="a b.png";'),
 }
 

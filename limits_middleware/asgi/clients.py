@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from hashlib import blake2b
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+from uuid import UUID
 
 from starlette.types import Scope
 
@@ -15,7 +16,7 @@ _NETWORK_BYTES = 8  # one IPv6 subscriber has a whole /64
 
 
 def address_of(scope: Scope) -> ClientKey:
-    host = peer[0] if (peer := scope.get("client")) else ""
+    host = (peer[0] or "") if (peer := scope.get("client")) else ""
     if ":" not in host:
         return host
     try:
@@ -37,6 +38,9 @@ def identifier(client: Client, observer: Observer) -> Callable[[Scope], ClientKe
         try:
             if callable(client):
                 name = client(scope)
+                if not isinstance(name, str | bytes | int | UUID | None):
+                    # An object's text may be its address, which differs with each request.
+                    raise TypeError("return text, bytes, an integer, a UUID or None")
             else:
                 name = next(
                     (value for key, value in scope["headers"] if key.lower() == wanted), None
@@ -48,7 +52,7 @@ def identifier(client: Client, observer: Observer) -> Callable[[Scope], ClientKe
                 )
                 return blake2b(text, digest_size=16).digest()
         except Exception:
-            observer.hook_failed("the client function")
+            observer.hook_failed("the client function", has_identities=True)
         return address_of(scope)
 
     return identify

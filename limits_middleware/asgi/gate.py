@@ -75,7 +75,7 @@ class Gate:
             if not isinstance(chosen, Policy | None):
                 raise TypeError(f"expected a Policy or None, not a {type(chosen).__name__}")
         except Exception:
-            self.observer.hook_failed("policy_for")
+            self.observer.hook_failed("policy_for", has_identities=True)
             chosen = None
         return (chosen or self.policy).compiled
 
@@ -128,11 +128,11 @@ class Ticket(Admission):
             if charges := self._charges(verdict.size, scope) if quota and route.quotas else []:
                 quotas.check(charges)
             if seat and route.has_seats:
-                await self.open_lease(scope).take_seat(route.name, route.settings)
-            if verdict.cost and route.enforced:
+                await self.open_lease(scope).take_seat(route.name, route.settings, verdict.cost)
+            elif verdict.cost and route.enforced:
                 await self.open_lease(scope).run(verdict.cost)
             if charges:
-                await quotas.charge(charges)
+                await quotas.charge(charges, self.open_lease(scope))
         except LimitExceeded as error:
             return verdict._replace(refusal=error.refusal)
         return verdict
@@ -140,7 +140,8 @@ class Ticket(Admission):
     async def charge_late(self, size: int, scope: Scope) -> None:
         """For bytes that a streamed body had beyond its declared length."""
         if size > 0 and self.route.quotas:
-            await self.gate.quotas.charge(self._charges(size, scope, requests=0), overdraw=True)
+            charges = self._charges(size, scope, requests=0)
+            await self.gate.quotas.charge(charges, self.open_lease(scope), overdraw=True)
 
     def _charges(self, size: int, scope: Scope, requests: int = 1) -> list[Charge]:
         client, is_dry = self.open_lease(scope).client, not self.route.enforced

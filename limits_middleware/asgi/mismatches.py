@@ -119,7 +119,10 @@ def _one_handler(served: list[_Served], *requests: tuple[str, str]) -> bool:
 def _one_django_view(first: tuple[str, str], other: tuple[str, str]) -> bool:
     urls = import_module("django.urls")
     for slash in ("", "/"):
-        view, other_view = (urls.is_valid_path(path + slash) for _, path in (first, other))
+        try:
+            view, other_view = (urls.is_valid_path(path + slash) for _, path in (first, other))
+        except Exception:  # this runs the app's own converters, on values that we made up
+            return False
         if view and other_view and view.func is other_view.func:
             # A function takes every method; a class has a handler for each.
             return first[0] == other[0] or not hasattr(view.func, "view_class")

@@ -13,6 +13,8 @@ from limits_middleware.capacity.waking import from_any_thread
 from limits_middleware.refusal import LimitExceeded, Refusal, name_of
 from limits_middleware.rules.options import OPTIONS, RouteSettings
 
+_DOOR_WAIT = 0.05  # seconds; with seats free, even a max_wait of 0 allows for going in one by one
+
 
 def busy(rule: str, amount: int | None = None, retry_after: int = 1) -> LimitExceeded:
     detail = "The server is too busy to take this request now. Try again shortly."
@@ -34,8 +36,9 @@ class Lease:
     """For the log: the cause of a refusal that is the server's fault."""
     wait_for: Callable[[anyio.Event], Awaitable[None]] | None = None
     """How to wait for a turn, where the transport has something to watch meanwhile."""
-    waited = _seat_wait = 0.0
+    waited = 0.0
     _on_disk = 0
+    _is_closed = False  # a reader that the app has left behind may still be in line
 
     def __init__(self, capacity: Capacity, client: ClientKey, max_wait: float) -> None:
         self.capacity, self.client, self._max_wait = capacity, client, max_wait
@@ -51,6 +54,7 @@ class Lease:
         """Return everything, once. A Buffer returns its own disk, since that takes a thread."""
         capacity = self.capacity
         with capacity.lock:
+            self._is_closed = True
             if self._running is not None:
                 self._unbook_cost(self._running)
             if self._kept:
@@ -70,7 +74,7 @@ class Lease:
         capacity, self._body_size = self.capacity, self._body_size + size
         with capacity.lock:
             pool = capacity.ledger.pool_to_keep(self.client, size, self._body_size, can_spill=True)
-            return pool is not None and self._book_bytes(pool, size)
+            return self._is_closed or (pool is not None and self._book_bytes(pool, size))
 
     async def pin(self, size: int) -> None:
         """Charge for bytes that can't go to disk, waiting for room if need be."""
@@ -113,26 +117,38 @@ class Lease:
 
     # While it runs.
 
-    async def take_seat(self, route: str, settings: RouteSettings) -> None:
-        """Raises LimitExceeded at once (429), if the client has its most at this route already."""
-        capacity, since = self.capacity, self.capacity.clock()
+    async def take_seat(self, route: str, settings: RouteSettings, cost: int) -> None:
+        """Take a seat and the cost. It is 429 at once if the client has its most here already."""
+        capacity = self.capacity
+        deadline = capacity.clock() + self._max_wait
         with capacity.lock:
-            seats = capacity.seats[route]
-            claim = self._claim = Claim(seats, self.client, settings)
+            claim = self._claim = Claim(capacity.seats[route], self.client, settings)
+        await self._sit(claim, settings.max_concurrent, self._max_wait)
+        if cost and not self.try_run(cost):
+            # Else one client's requests, waiting for its own share, could have every seat.
+            with capacity.lock:
+                claim.stand_up()
+            await self.run(cost, deadline - capacity.clock())
+            await self._sit(claim, settings.max_concurrent, deadline - capacity.clock())
+
+    async def _sit(self, claim: Claim, most: int, patience: float) -> None:
+        capacity, seats = self.capacity, claim.seats
+        with capacity.lock:
+            if seats.claimed.used <= most:
+                patience = max(patience, _DOOR_WAIT)
             is_seated = claim.try_at_once()
-            is_hopeless = not is_seated and seats.is_hopeless(self.client, self._max_wait)
+            is_hopeless = not is_seated and seats.is_hopeless(self.client, patience)
         try:
             if is_hopeless:
-                raise busy("max_concurrent", settings.max_concurrent, seats.queue.retry_after())
+                raise busy("max_concurrent", most, seats.queue.retry_after())
             if not is_seated and not await self._wait(
-                seats.queue, Lane.QUICK, claim.try_door, self._max_wait
+                seats.queue, Lane.QUICK, claim.try_door, patience
             ):
                 seats.note_overload()
-                raise busy("max_concurrent", settings.max_concurrent, seats.queue.retry_after())
+                raise busy("max_concurrent", most, seats.queue.retry_after())
             if claim.is_at_door:
-                await seats.catch_up(settings.max_concurrent)
+                await seats.catch_up(most)
         finally:
-            self._seat_wait = capacity.clock() - since
             with capacity.lock:
                 claim.clear_door()
                 capacity.changed(self.client)
@@ -150,8 +166,8 @@ class Lease:
                 capacity.changed(self.client, freed=had_body)
             return True
 
-    async def run(self, cost: int) -> None:
-        patience, self._seat_wait = self._max_wait - self._seat_wait, 0
+    async def run(self, cost: int, patience: float | None = None) -> None:
+        patience = self._max_wait if patience is None else patience
         queue, attempt = self.capacity.to_run, partial(self._book_cost, cost)
         if not self.try_run(cost) and not await self._wait(
             queue, self._lane_to_run(cost), attempt, patience
@@ -201,7 +217,8 @@ class Lease:
         return Lane.QUICK if cost <= self.capacity.ledger.small_cost else Lane.SLOW
 
     def _book_cost(self, cost: int, passing: bool) -> bool:
-        if self._running is None:  # else a wait was cancelled just as its turn came
+        # It has a cost already if a wait was cancelled just as its turn came.
+        if self._running is None and not self._is_closed:
             capacity, ledger = self.capacity, self.capacity.ledger
             replaced = self._kept.get(ledger.large_bodies, 0) if self._kept else 0
             if (pool := ledger.pool_to_run(self.client, cost, replaced, passing)) is None:
@@ -224,6 +241,8 @@ class Lease:
         self._running, self._body_size = None, 0
 
     def _try_pin(self, size: int, passing: bool) -> bool:
+        if self._is_closed:
+            return True
         capacity, ledger = self.capacity, self.capacity.ledger
         pool = ledger.pool_to_keep(self.client, size, self._body_size + size, can_spill=False)
         if pool is None:

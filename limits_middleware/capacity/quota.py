@@ -62,9 +62,15 @@ class Quotas:
         with self._lock:
             _judge(charges, self._local(charges, monotonic()))
 
-    async def charge(self, charges: Sequence[Charge], *, overdraw: bool = False) -> None:
-        """Charge all of them, or none. ``overdraw`` is for bytes that the app has had already."""
-        answer = await self.store.charge(charges, overdraw) if self.store and charges else None
+    async def charge(
+        self, charges: Sequence[Charge], asker: object, *, overdraw: bool = False
+    ) -> None:
+        """Charge all of them, or none. ``overdraw`` is for bytes that the app has had already.
+
+        If it is cancelled, the same ``asker`` can call again without being charged twice.
+        """
+        store = self.store
+        answer = await store.charge(charges, overdraw, asker) if store and charges else None
         with self._lock:
             now = monotonic()
             counts = answer or self._local(charges, now)

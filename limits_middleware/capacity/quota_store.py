@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 import anyio
 
@@ -64,7 +65,8 @@ class _Question:
     overdraw: bool
     wake: Callable[[], object]
     answer: list[Count] | None = None
-    is_wanted: bool = True
+    deadline: float = math.inf
+    """After this nobody waits for the answer."""
 
 
 class Store:
@@ -85,9 +87,14 @@ class Store:
         self._timeout, self._pause, self._tell = timeout, pause, tell
         self._thread = ThreadPoolExecutor(1, "limits-quota")
         self._questions: deque[_Question] = deque()
+        self._interrupted: WeakKeyDictionary[object, tuple[_Question, anyio.Event]] = (
+            WeakKeyDictionary()
+        )
         self._failures, self._next_try, self._calling_since = 0, 0.0, math.inf
 
-    async def charge(self, charges: Sequence[Charge], overdraw: bool) -> list[Count] | None:
+    async def charge(
+        self, charges: Sequence[Charge], overdraw: bool, asker: object
+    ) -> list[Count] | None:
         """The counts as they were before this charge, or None if the store didn't say in time."""
         if monotonic() - self._calling_since > _STUCK * self._timeout:
             return None  # the thread is stuck where no deadline applies, such as in a DNS look-up
@@ -96,23 +103,27 @@ class Store:
                 self._next_try = math.inf  # until this try has ended
                 self._thread.submit(self._try_again)
             return None
-        answered = anyio.Event()
-        self._questions.append(
-            question := _Question(charges, overdraw, from_any_thread(answered.set))
-        )
-        self._thread.submit(self._ask)
-        try:
-            with anyio.move_on_after(_PATIENCE * self._timeout):
+        asked = self._interrupted.get(asker)
+        if asked is None or asked[0].charges != charges:
+            answered, deadline = anyio.Event(), monotonic() + _PATIENCE * self._timeout
+            question = _Question(
+                charges, overdraw, from_any_thread(answered.set), deadline=deadline
+            )
+            asked = self._interrupted[asker] = question, answered
+            self._questions.append(question)
+            self._thread.submit(self._ask)
+        question, answered = asked
+        if not answered.is_set():
+            with anyio.move_on_after(question.deadline - monotonic()):
                 await answered.wait()
-        finally:
-            question.is_wanted = False
+        self._interrupted.pop(asker, None)
         return question.answer
 
     def _ask(self) -> None:
         gathered = [
             self._questions.popleft() for _ in range(min(len(self._questions), _MOST_IN_ONE_CALL))
         ]
-        wanted = [question for question in gathered if question.is_wanted]
+        wanted = [question for question in gathered if question.deadline > monotonic()]
         if wanted and self._failures < _FAILURES_IN_A_ROW:
             self._call(wanted)
         for question in wanted:

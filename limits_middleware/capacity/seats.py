@@ -86,17 +86,17 @@ class Claim:
         if seats.claimed.by_client.get(client, 0) >= (most := settings.max_concurrent_per_client):
             raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
         seats.claimed.book(client, 1)
-        self._seats, self._client, self._most = seats, client, settings.max_concurrent
+        self.seats, self._client, self._most = seats, client, settings.max_concurrent
         self.is_at_door = self._is_seated = self._has_left = False
 
     def try_at_once(self) -> bool:
         if self._most == UNLIMITED:  # only each client is limited, so nobody waits
             self._sit()
             return True
-        return not self._seats.queue.size and self.try_door()
+        return not self.seats.queue.size and self.try_door()
 
     def try_door(self, passing: bool = False) -> bool:
-        seats = self._seats
+        seats = self.seats
         if seats.door_is_busy or seats.taken.used >= self._most:
             return False
         self.is_at_door = seats.door_is_busy = True
@@ -106,23 +106,27 @@ class Claim:
     def clear_door(self) -> None:
         """Go in, and let the next one up. Without a seat, give up the claim."""
         if self.is_at_door:
-            self.is_at_door = self._seats.door_is_busy = False
-            self._seats.queue.advance()
+            self.is_at_door = self.seats.door_is_busy = False
+            self.seats.queue.advance()
         elif not self._is_seated:
             self.leave()
 
     def leave(self) -> None:
-        if self._has_left:
-            return
-        seats, self._has_left = self._seats, True
-        seats.claimed.book(self._client, -1)
-        if self._is_seated:
-            seats.note_stay(seats.clock() - self._since)
-            seats.taken.book(self._client, -1)
-            seats.queue.note(self._client)
-            seats.queue.advance()
+        if not self._has_left:
+            self._has_left = True
+            self.seats.claimed.book(self._client, -1)
+            if self._is_seated:
+                self.seats.note_stay(self.seats.clock() - self._since)
+                self.stand_up()
+
+    def stand_up(self) -> None:
+        """Give back the seat, and keep the claim."""
+        seats, self._is_seated = self.seats, False
+        seats.taken.book(self._client, -1)
+        seats.queue.note(self._client)
+        seats.queue.advance()
 
     def _sit(self) -> None:
-        self._is_seated, self._since = True, self._seats.clock()
-        self._seats.taken.book(self._client, 1)
-        self._seats.queue.note(self._client)
+        self._is_seated, self._since = True, self.seats.clock()
+        self.seats.taken.book(self._client, 1)
+        self.seats.queue.note(self._client)

@@ -1,8 +1,10 @@
 """Where the gate's decisions go."""
 
 import json
+import sys
 from collections.abc import Callable
 from functools import cache
+from traceback import format_tb
 from typing import TYPE_CHECKING
 
 from starlette.types import Scope
@@ -72,9 +74,12 @@ class Observer:
         if self.metrics is not None:
             self.metrics.store_changed(is_down=cause is not None)
 
-    def hook_failed(self, hook: str) -> None:
+    def hook_failed(self, hook: str, *, has_identities: bool = False) -> None:
         """Call it while handling the exception that a user's function raised."""
-        self.log.write((hook,), f"{hook} failed", error=True, trace=True)
+        line, error = f"{hook} failed", sys.exception()
+        if has_identities and error is not None:  # the message of a KeyError would be someone's key
+            line += f" with {type(error).__name__}:\n{''.join(format_tb(error.__traceback__))}"
+        self.log.write((hook,), line, error=True, trace=not has_identities)
 
     def admitted(self, route: Route, verdict: Verdict, waited: float) -> None:
         if verdict.clamped:

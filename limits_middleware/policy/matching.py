@@ -42,7 +42,7 @@ class Match:
         if "GET" in methods:
             methods.add("HEAD")
         path = normalise(rest)
-        if re.search(r"[{}*?<>]|/:", PARAM_REGEX.sub("", path)):
+        if re.search(r"[{}*?<>]|/:", PARAM_REGEX.sub("x", path)):
             raise PolicyError(
                 f"can't read the path {path!r}. Write {{name}} for one segment and"
                 " {name:path} for the rest, and leave out any query."

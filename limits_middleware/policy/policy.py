@@ -66,7 +66,13 @@ class Policy:
         explicit = MappingProxyType(dict(limits or {}))
         uses = [(value, OPTIONS[key].unit) for key, value in _given(own_routes, settings)]
         for given_settings in (settings, *(route.settings for route in own_routes)):
-            uses += amounts_in(given_settings.get("quota", ()))
+            uses += (of_quotas := amounts_in(given_settings.get("quota", ())))
+            for name, unit in of_quotas:
+                if unit == "bytes" and name not in TABLE and type(explicit.get(name)) is int:
+                    raise PolicyError(
+                        f"quota: say what {name} counts. Write '{name} requests' in the quota,"
+                        f" or give the limit a unit, such as '{explicit[name]} B'."
+                    )
         _check_names(explicit, [*(amount for amount, _ in uses), *explicit.values()])
         names = LimitTable(explicit, uses)
         process = ProcessSettings(**resolve_settings(PROCESS_SETTINGS, settings, names))

@@ -101,12 +101,16 @@ class Fields:
 
 
 def _as_some_apps_read_it(name: bytes) -> bytes:
-    """Starlette falls back on Latin-1. Django strips a part's name, and unwraps it twice."""
+    """Starlette falls back on Latin-1, and Litestar reads ``%22`` as a quote.
+
+    Django strips a part's name and unwraps it twice, and in some charsets it drops a BOM.
+    """
     try:
         text = name.decode()
     except UnicodeDecodeError:
         text = name.decode("latin-1")
-    return text.replace("\\", "").strip(" \t\"'<>").strip().encode()
+    text = text.replace("\\", "").replace("\ufeff", "").replace("%22", '"')
+    return text.strip(" \t\"'<>").strip().encode()
 
 
 class FormFields(Fields):

@@ -223,8 +223,9 @@ def test_other_reasons_not_to_start(tmp_path):
 
 def test_every_entry_of_the_table_is_read_somewhere_and_tested():
     def text_of(*folders):
-        files = (file for folder in folders for file in (ROOT / folder).rglob("*.py"))
-        return "".join(file.read_text() for file in files if file.name != "limits.py")
+        files = (file for folder in folders for file in (ROOT / folder).rglob("*"))
+        read = (f for f in files if f.suffix in (".py", ".toml") and f.parent.name != "limits")
+        return "".join(file.read_text() for file in read)
 
     source, tests = text_of("limits_middleware", "demo_app"), text_of("tests")
     for name in Policy().limits:

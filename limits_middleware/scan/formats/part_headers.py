@@ -13,8 +13,10 @@ _PARAMETER = re.compile(rb';[ \t]*+(%b)=(%b|[^";\\]*+)[ \t]*+' % (_TOKEN, _QUOTE
 _KIND = re.compile(rb"[ \t]*+%b(?:/%b)?+[ \t]*+" % (_TOKEN, _TOKEN))
 _MAX_PARAMETERS = 16
 _NOT_UTF8 = re.compile(rb'charset(?!=("?)utf-8\1[ \t]*+(?:;|\Z))')
-_LINES = re.compile(rb"(?:%b:[^\x00-\x08\x0a-\x1f]*+\r\n){1,32}+" % _TOKEN)
+_LINES = re.compile(rb"(?:%b:[^\x00\x0a-\x0d\x1c-\x1f]*+\r\n){1,32}+" % _TOKEN)
 _NAME_ANYWHERE = re.compile(rb";\s*+name\s*+[*=]")
+# As browsers and urllib3 write it. Nothing follows that a parser could misread.
+_BACKSLASH_ENDS_FILENAME = re.compile(rb'(; filename="[^"\\]*+)\\"\Z')
 _BOUNDARY = re.compile(rb'(?! )[^\x00-\x1f"%;<>\\\x7f-\xff]{1,200}+(?<! )')
 _LOOSE_BOUNDARY = re.compile(rb'boundary\s*+=\s*+"?+([^";]{1,200})', re.IGNORECASE)
 _LEADING_TOKEN = re.compile(_TOKEN)
@@ -53,7 +55,9 @@ def read_part(block: bytes) -> Part | None:
         return None
     headers = [line.partition(b":") for line in block.split(b"\r\n")]
     dispositions = [value for name, _, value in headers if name.lower() == b"content-disposition"]
-    parameters = _parameters(dispositions[0]) if len(dispositions) == 1 else None
+    if len(dispositions) != 1:
+        return None
+    parameters = _parameters(_BACKSLASH_ENDS_FILENAME.sub(rb'\1_"', dispositions[0]))
     if parameters is None or any(key.startswith(b"name*") for key in parameters):
         return None
     name = parameters.get(b"name", b"")
