@@ -136,6 +136,11 @@ def test_what_has_no_readable_size():
     assert refused(lenient, dumps({"a": "data:image/png,%89PNG"})) == (422, "image", "/a")
 
 
+def test_posing_as_a_link_is_no_way_round_a_byte_cap():
+    policy = route(fields={"a": Rule(max_decoded_bytes=900, max_pixels=1)})
+    assert refused(policy, dumps({"a": "https://" + "A" * 1300}))[1] == "max_decoded_bytes"
+
+
 def test_a_total_counts_every_image_and_pixels_join_the_cost():
     policy = route(fields={"a[*]": Rule(max_total_pixels=2 * PIXELS)})
     answer, spy = send(policy, body := dumps({"a": [data_url(PNG)] * 2}))

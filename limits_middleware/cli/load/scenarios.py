@@ -56,47 +56,38 @@ class Planner:
         self.scenarios: list[Scenario] = []
         self.left_out: list[str] = []
         self._at_cap = at_cap
-        tried: set[object] = set()
+        self._tried: set[object] = set()
         routes = [(route, match) for route in policy.compiled.routes for match in route.matches]
-        planned: set[Route] = set()
         for route, match in routes or [(policy.compiled.default, Match.parse("POST /"))]:
             # Never DELETE: an unguarded app would carry it out.
             method = next((m for m in ("POST", "PUT", "PATCH", "GET") if match.takes(m)), None)
             path = PARAM_REGEX.sub(lambda m: _SAMPLE_UUID if m[2] == ":uuid" else "1", match.path)
-            name = route.name if len(route.matches) < 2 else f"{method} {match.path}"
-            if (
-                method is None
-                or not route.enforced
-                or policy.compiled.router.find(method, path) is not route
-            ):
-                why = (
-                    "its method is not tried"
-                    if method is None
-                    else "it refuses nothing, or is hidden"
-                )
-                self.left_out.append(f"{route.name}: {why}")
-                continue
-            self._route, self._settings, self._format = route, route.settings, route.plan.format
-            path += "/" if route.name.endswith("/") and path != "/" else ""
-            content_type = self._format.media_type.replace(MULTIPART, _MULTIPART)
-            self._base = Scenario(name, method, path, content_type=content_type)
-            if route in planned:  # one payload shows that a further match leads to the same route
-                if method != "GET":
-                    self._add_cap(
-                        "max_body",
-                        "max_body",
-                        route.settings.max_body,
-                        self._for_settings()["max_body"],
-                    )
-                continue
-            planned.add(route)
-            for group, rules in route.rules.items():
-                for rule in rules:
-                    self._add_rule(group, rule)
-                    if self._format.as_form is not None and group == "fields":
-                        self._add_as_form(self._format.as_form, rule)
-            if method != "GET":
-                self._add_once(tried)
+            if method is None:
+                self.left_out.append(f"{route.name}: its method is not tried")
+            elif not route.enforced or policy.compiled.router.find(method, path) is not route:
+                self.left_out.append(f"{route.name}: it refuses nothing, or is hidden")
+            else:
+                name = route.name if len(route.matches) < 2 else f"{method} {match.path}"
+                path += "/" if route.name.endswith("/") and path != "/" else ""
+                self._add_route(route, Scenario(name, method, path))
+
+    def _add_route(self, route: Route, base: Scenario) -> None:
+        self._route, self._settings, self._format = route, route.settings, route.plan.format
+        content_type = self._format.media_type.replace(MULTIPART, _MULTIPART)
+        self._base = replace(base, content_type=content_type)
+        if route in self._tried:  # one payload shows that a further match leads to the same route
+            if base.method != "GET":
+                build = self._for_settings()["max_body"]
+                self._add_cap("max_body", "max_body", route.settings.max_body, build)
+            return
+        self._tried.add(route)
+        for group, rules in route.rules.items():
+            for rule in rules:
+                self._add_rule(group, rule)
+                if self._format.as_form is not None and group == "fields":
+                    self._add_as_form(self._format.as_form, rule)
+        if base.method != "GET":
+            self._add_once()
 
     def _add_rule(self, group: str, rule: BoundRule) -> None:
         place = f"{group.partition('.')[2]} {'?' if group == 'query' else ''}{rule.text}".strip()
@@ -116,9 +107,9 @@ class Planner:
             self._add_rule("fields", replace(flat, text=f"{rule.text} in a form"))
             self._format = as_json
 
-    def _add_once(self, tried: set[object]) -> None:
+    def _add_once(self) -> None:
         """What routes with the same settings have in common is tried on the first of them."""
-        settings, route = self._settings, self._route
+        settings, route, tried = self._settings, self._route, self._tried
         if settings not in tried:
             tried.add(settings)
             for setting, build in self._for_settings().items():
@@ -234,9 +225,8 @@ class Planner:
             yield self._json(group, at_path(rule.path, string(size), count, string(last)))
             if option == "max_count":
                 yield self._json(group, at_path(rule.path, b"0", count))
-            elif (
-                option == "max_total_bytes" and (link := size - len(_LINK)) >= 0
-            ):  # these pass for images
+            elif option == "max_total_bytes" and (link := size - len(_LINK)) >= 0:
+                # Under a pixel rule only an image or a link gets as far as the total.
                 item, final = (
                     (b'"' + _LINK, make.text(max(n, 0)), b'"') for n in (link, last - len(_LINK))
                 )

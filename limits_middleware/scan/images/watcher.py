@@ -33,9 +33,8 @@ class Watcher:
     ) -> None:
         self._media, self._caps, self._tally = media, table.caps, tally
         self._findings, self._pointer, self._is_text = findings, pointer, is_text
-        self._start: bytes | None = (
-            b"" if is_text else None
-        )  # until we know where the base64 starts
+        # The start of a text is kept until we know where its base64 begins.
+        self._start: bytes | None = b"" if is_text else None
         self._reader: Probe | base64_text.Decoding | None = None
         if media.pixels_cap or media.pixel_totals:
             probe = Probe(findings, self._found_size)
@@ -48,7 +47,7 @@ class Watcher:
         try:
             if self._start is not None:
                 data = self._after_prefix(data, final=final)
-            if self._start is None and not self.done:
+            if self._start is None:
                 self._measure(data, final=final)
         except Unclear:
             raise self._no_size() from None
@@ -57,7 +56,9 @@ class Watcher:
         text = self._start = ((self._start or b"") + text).lstrip()
         if len(text) < base64_text.PREFIX_BYTES and not final:
             return b""
-        self._start, self.done = None, base64_text.is_link(text)  # a link is never fetched
+        self._start = None
+        if base64_text.is_link(text):  # it is never fetched, but its own length has the byte cap
+            self._reader = None
         length, is_base64 = base64_text.prefix_of(text)
         if not is_base64 and self._reader is not None:
             raise Unclear
