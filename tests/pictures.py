@@ -12,7 +12,9 @@ SIZE = (301, 200)
 
 
 def picture(kind="PNG", size=SIZE, mode="RGB", frames=1, **options):
-    first, *others = (Image.new(mode, size, "#%02x8040" % (60 * n)) for n in range(frames))
+    first, *others = (
+        Image.new("RGB", size, (60 * n, 128, 64)).convert(mode) for n in range(frames)
+    )
     first.paste(Image.frombytes("L", (40, 40), random.Random(0).randbytes(1600)))
     if others:
         options |= {"save_all": True, "append_images": others}

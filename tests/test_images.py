@@ -136,6 +136,25 @@ def test_what_has_no_readable_size():
     assert refused(lenient, dumps({"a": "data:image/png,%89PNG"})) == (422, "image", "/a")
 
 
+def test_rarer_kinds_are_told_from_prose():
+    policy = route(fields={"a": Rule(max_pixels=1, only_images=False)})
+    fields = {(3, 60): b"\3\1", (3, 20): b"\1\0", (3, 30): b"\1\0", (3, 120): b"\5", (8, 10): PNG}
+    iptc = b"".join(b"\x1c" + bytes(tag) + len(v).to_bytes(2) + v for tag, v in fields.items())
+    netpbm = [b"P5 +300 200 255\n" + bytes(99), b"P5" + b" " * 40 + b"300 200 255\n"]
+    for image in (iptc, picture("SPIDER", mode="F"), picture("IM"), *netpbm):
+        assert Image.open(BytesIO(image)).width > 1
+        assert refused(policy, dumps({"a": data_url(image)}))[1] == "image"
+    assert refused(policy, dumps({"a": "data: x," + b64encode(PNG).decode()}))[1] == "max_pixels"
+    for start in (
+        "Data: May 5, 2024",
+        'data: {"a":1,"b":2}',
+        "P1 2024 report",
+        "Image size is",
+        "HAPPY",
+    ):
+        assert passes(policy, dumps({"a": start + " and so on" * 9}))
+
+
 def test_posing_as_a_link_is_no_way_round_a_byte_cap():
     policy = route(fields={"a": Rule(max_decoded_bytes=900, max_pixels=1)})
     assert refused(policy, dumps({"a": "https://" + "A" * 1300}))[1] == "max_decoded_bytes"

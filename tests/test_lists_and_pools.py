@@ -66,6 +66,11 @@ def test_a_pool_shares_its_count_and_no_other_rule_joins_it():
     assert refused(policy, dumps({"a": [1, 2], "b": [3, 4]}))[1:] == ("max_count", "/b/1")
 
 
+def test_a_merge_does_not_drop_the_fields_of_a_list_of_formats(notes):
+    with pytest.raises(PolicyError, match="keep 'json' in a list"):
+        notes.merge(route("POST /notes", format="multipart"))
+
+
 def test_a_misspelt_pool_is_warned_of():
     with pytest.warns(UserWarning, match="pool 'txt'"):
         route(fields={"a": Rule(max_count=1, pool="text"), "b": Rule(pool="txt")})

@@ -163,7 +163,7 @@ LINKED = {"source": {"data": "https://example.com/a.png"}}
         ("LLM_MAX_OTHER_ITEMS", {"stop": ["x"] * 31}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*is unreachable")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_the_other_limits(name, path, limit, content):
     answer, _ = send(
         Policy.preset(name, limits={limit: 30}), dumps(content), request=f"POST {path}"

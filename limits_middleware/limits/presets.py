@@ -7,7 +7,7 @@ from limits_middleware.limits.limit import MIB, UNLIMITED, clamped, refused
 LLM_MAX_BODY = refused("LLM_MAX_BODY", 32 * MIB, "bytes",
     "A request to a model, or an upload.", "Send less in one request.")
 LLM_MAX_MESSAGES = refused("LLM_MAX_MESSAGES", 100_000, "items",
-    "Messages, input items or prompts in one request.", "Shorten the conversation.")
+    "Messages, or input items, in one request.", "Shorten the conversation.")
 LLM_MAX_TEXT_BYTES = refused("LLM_MAX_TEXT_BYTES", 10 * MIB, "bytes",
     "One text: a message, a part of one, or a tool's result.", "Shorten it.")
 LLM_MAX_TOTAL_TEXT_BYTES = refused("LLM_MAX_TOTAL_TEXT_BYTES", 24 * MIB, "bytes",

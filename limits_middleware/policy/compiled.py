@@ -9,7 +9,7 @@ from limits_middleware.dialects.dialect import Dialect
 from limits_middleware.policy.matching import Match, Router
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.settings import resolve_settings
-from limits_middleware.refusal import format_amount
+from limits_middleware.refusal import format_amount, name_of
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError, at
 from limits_middleware.rules.names import LimitTable
@@ -212,7 +212,9 @@ def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str
             for option in rule.options.keys() & _BYTE_CAPS:
                 caps[f"{group}: {rule.text!r}: {option}"] = rule.options[option]
     for place, amount in sorted(caps.items()):
-        if max_body < amount < UNLIMITED:
+        # A preset's caps are generous, and lowering only max_body is a fine way to tighten it.
+        is_a_presets = route.settings.optional and name_of(amount) is not None
+        if max_body < amount < UNLIMITED and not is_a_presets:
             yield (
                 f"route {route.name!r}: {place} ({amount:,}) is unreachable, because max_body"
                 f" is {format_amount(max_body, 'bytes')}. Raise max_body, or lower the cap."

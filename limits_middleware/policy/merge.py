@@ -51,6 +51,16 @@ def _lay(top: RoutePolicy, base: RoutePolicy, match: Sequence[str]) -> RoutePoli
         upper = lower  # a list of formats still applies a form's fields
     if flat and top.fields and "format" not in top.settings:
         upper = lower  # its fields are names, like those beneath
+    if (
+        base.fields
+        and upper
+        and upper[1]
+        and format_named(base.settings.get("format", "auto")).as_form
+    ):
+        raise PolicyError(
+            f"route {top.name!r}: the fields beneath are JSON paths, which a form's format would"
+            " drop. Leave out the format, or keep 'json' in a list."
+        )
     if upper and lower and upper != lower:  # rules for one format say nothing about another
         base = RoutePolicy(match, query=base.query)
         if "format" not in top.settings:

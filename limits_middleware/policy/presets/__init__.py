@@ -18,7 +18,7 @@ def routes(name: object, prefix: object, overridden: Collection[str]) -> list[Ro
     """Settings that are ``overridden`` are left out, so that the routes inherit the policy's."""
     if not isinstance(name, str) or name.strip().lower() not in _FILES:
         raise unknown("preset", name, _FILES)
-    if not isinstance(prefix, str):
+    if not isinstance(prefix, str) or "://" in prefix:
         raise PolicyError(f"prefix: expected a path, such as '/api', not {prefix!r}.")
     listed, shared = read_policy(_FILES[name.strip().lower()])
     start = f" /{prefix.strip().strip('/')}/" if prefix.strip(" /") else " /"

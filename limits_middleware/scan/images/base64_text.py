@@ -29,7 +29,9 @@ def is_link(start: bytes) -> bool:
 def prefix_of(start: bytes) -> tuple[int, bool]:
     """The length of a ``data:`` prefix, and whether what follows is base64."""
     if found := _DATA_URL.match(start[:PREFIX_BYTES]):
-        return found.end(), b";base64" in found[0].lower()
+        # Prose can start with "Data: May 5, ...". What follows is read as base64, to be safe.
+        is_prose = len(found[0].split()) > 1 and b"%" not in start[found.end() :][:HEAD_BYTES]
+        return found.end(), is_prose or b";base64" in found[0].lower()
     is_endless = (
         start[:5].lower() == b"data:"
         and len(start) >= PREFIX_BYTES
@@ -85,9 +87,11 @@ class Decoding:
             self._probe.feed(_decoded(chars[:whole]), final=final)
         if self._has_url_safe:
             is_other_image = kind_of(_decoded(self._standard_head)) not in (None, self._probe.kind)
-            if ((self._probe.done or self._probe.kind) and is_other_image) or (
-                self._probe.kind and self._has_standard
-            ):
+            if self._probe.kind:
+                is_ambiguous = is_other_image or self._has_standard
+            else:
+                is_ambiguous = is_other_image and self._probe.done
+            if is_ambiguous:
                 raise Unclear
 
 

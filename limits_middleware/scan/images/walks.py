@@ -20,6 +20,7 @@ _JPEG_MARK, _JPEG_SCAN, _JPEG_FIRST_MARKER = 0xFF, 0xDA, 0xC0
 _JPEG_FRAMES = {*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xC8, 0xCC}
 _JPEG_WITHOUT_LENGTH = {0x00, 0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)}
 _GIF_HAS_PALETTE, _GIF_PALETTE_BITS, _GIF_COMMENT = 0x80, 0x07, 0xFE
+_IPTC_LONG_LENGTH = 0x80
 _AVIF_CONTAINERS = {b"meta": 4, b"iprp": 0, b"ipco": 0, b"moov": 0, b"trak": 0}  # and their prefix
 _AVIF_TRACK_SIZE_AT = (72, 84)  # after the version and flags, in versions 0 and 1
 
@@ -117,4 +118,15 @@ def avif(report: Report) -> Walk:
             raise Unclear
 
 
-WALKS = {"png": png, "jpeg": jpeg, "gif": gif, "webp": webp, "avif": avif}
+def iptc(report: Report) -> Walk:
+    """It can wrap any image. Other content can start like it, but has no second field."""
+    length = yield 3, 2
+    if length[0] < _IPTC_LONG_LENGTH:
+        skip = int.from_bytes(length)
+    else:
+        skip = int.from_bytes((yield 0, length[0] - _IPTC_LONG_LENGTH))
+    if (yield skip, 1) == b"\x1c":
+        raise Unclear
+
+
+WALKS = {"png": png, "jpeg": jpeg, "gif": gif, "webp": webp, "avif": avif, "iptc": iptc}
