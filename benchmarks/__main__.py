@@ -11,6 +11,7 @@ BENCHMARKS = (
     "formats",
     "images",
     "dearest",
+    "adoption",
     "bursts",
     "fairness",
     "overload",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.servers import demo, running
 from demo_app.service import build_policy
-from limits_middleware.cli.derive import to_toml
 from limits_middleware.cli.main import main
+from limits_middleware.policy.writing import to_toml
 
 
 def load_demo(*flags: str) -> int:

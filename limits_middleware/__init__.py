@@ -4,6 +4,7 @@ from limits_middleware import limits
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.handler import limit_exceeded_handler
 from limits_middleware.asgi.middleware import LimitsMiddleware
+from limits_middleware.asgi.protect import protect
 from limits_middleware.batches import Batch, aread_batches, read_batches
 from limits_middleware.limits import Limit
 from limits_middleware.policy.policy import Policy
@@ -30,5 +31,6 @@ __all__ = [
     "aread_batches",
     "limit_exceeded_handler",
     "limits",
+    "protect",
     "read_batches",
 ]

@@ -6,6 +6,7 @@ import sys
 
 import httpx
 import pytest
+import yaml
 
 from benchmarks.servers import ROOT, asgi, free_port, running
 from limits_middleware import Policy
@@ -91,13 +92,48 @@ def test_derive_prints_a_policy_that_loads(run, tmp_path):
     (document := tmp_path / "api.json").write_text(
         json.dumps(test_derive.app.openapi()), "utf-8-sig"
     )
-    for source in ("tests.test_derive:app", document):
+    (in_yaml := tmp_path / "api.YML").write_text(yaml.dump(test_derive.app.openapi()), "utf-16")
+    for source in ("tests.test_derive:app", document, in_yaml):
         code, out, err = run("derive", source)
         (tmp_path / "derived.toml").write_text(out)
-        assert Policy.from_toml(tmp_path / "derived.toml").routes == test_derive.DERIVED.routes
-        assert "#   POST /notes/{id}: either, loose, tree.children[*].children[*], free" in out
+        derived = {r.match: r for r in Policy.from_toml(tmp_path / "derived.toml").routes}
+        assert derived.pop("POST /notes/special").settings == {"format": "json"}
+        assert derived == {r.match: r for r in test_derive.DERIVED.routes if r.fields}
+        loose = out.partition("#   POST /notes/{id}: ")[2].splitlines()[0].split(", ")
+        assert sorted(loose) == ["either", "free", "loose", "tree.children[*].children[*]"]
         assert (code, "Fields without a bound" in err) == (0, True)
+        assert 'match = "POST /api/login"' in run("derive", source, "--prefix", "api/")[1]
     assert "[route.tools.save]" in run("derive", "tests.test_derive:server")[1]
+
+
+def test_audit_lists_what_is_unbounded_and_fails_for_what_matches_nothing(run, tmp_path):
+    def audit(text, source="tests.test_derive:app"):
+        (path := tmp_path / "audited.toml").write_text(text)
+        code, out, _ = run("audit", path, source, "--json")
+        assert code == run("audit", path, source)[0]
+        return code, json.loads(out)
+
+    notes = '[[route]]\nmatch = "POST /notes/{n}"\n'
+    code, bare = audit("")
+    assert (code, bare["bounded"], bare["unbounded"]["POST /login"]) == (0, 0, ["user"])
+    code, some = audit(notes + 'fields = { text.max_bytes = 1, "free.any.key".max_bytes = 1 }')
+    assert (code, "text" in some["unbounded"]["POST /notes/{id}"]) == (0, False)
+    _, most = audit(
+        notes + 'max_string_bytes = 9\nmax_container_items = 9\nquery."*".max_bytes = 9'
+    )
+    assert [*most["unbounded"]] == ["POST /login"]
+    for text, said in (
+        (notes.replace("{n}", "7") + 'fields."tree.nme".max_bytes = 1', "Did you mean 'tree.name'"),
+        (notes + "query.page.clamp_max = 1", "page is not in"),
+        ('[[route]]\nmatch = "POST /logn"', "Did you mean 'POST /login'"),
+        (notes + '[[route]]\nmatch = "POST /notes/1"', "an earlier route takes"),
+    ):
+        code, found = audit(text)
+        assert (code, said in found["matching_nothing"][0]) == (1, True)
+    mcp = '[[route]]\nmatch = "/mcp"\ntools.save.text.max_bytes = 1\ntools.sve.text.max_bytes = 1'
+    code, found = audit(mcp, "tests.test_derive:server")
+    assert (code, found["unbounded"]) == (1, {"save": ["tags", "tags[*]"]})
+    assert "title" not in audit("", "tests.test_protect:PROTECTED")[1]["unbounded"]["POST /notes"]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +144,7 @@ def test_derive_prints_a_policy_that_loads(run, tmp_path):
         (["inventory", "missing.toml"], "missing.toml: can't be read"),
         (["derive", "tests.harness:Spy"], "no OpenAPI document"),
         (["derive", "{policy}"], "is not JSON"),
+        (["learn", "nowhere"], "has no recorded sizes"),
         (["serve", "nowhere:app"], "can't load nowhere:app"),
         (["load", "ftp://127.0.0.1", "--policy", "{policy}"], "write the URL like"),
         (["load", "127.0.0.1", "--policy", "{policy}", "--duration", "inf"], "must be from"),

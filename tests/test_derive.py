@@ -1,7 +1,9 @@
 import asyncio
+import datetime
 import random
 from typing import Annotated
 
+import fastmcp
 import jsonschema
 import pytest
 from fastapi import Body, FastAPI, Form, Query
@@ -10,12 +12,14 @@ from prometheus_client import CollectorRegistry
 from pydantic import BaseModel, Field
 
 from limits_middleware import (
+    Limit,
     LimitExceeded,
     LimitsMiddleware,
     Policy,
     PolicyError,
     RoutePolicy,
     Rule,
+    annotate_openapi,
 )
 from tests.harness import call, passes, refused, route
 
@@ -115,6 +119,7 @@ def random_schema(rng, depth=0):
         "type": lambda: rng.choice(
             ["string", "array", "object", ["string", "array"], ["object", "null"]]
         ),
+        "enum": lambda: [random_value(rng) for _ in range(9)],
         **dict.fromkeys(("maxLength", "maxItems", "maxProperties"), lambda: rng.randrange(3)),
     }
     if depth < 3:
@@ -154,7 +159,7 @@ def test_a_derived_rule_never_refuses_what_the_schema_allows():
             if validator.is_valid(value):
                 allowed += 1
                 assert verdict is None, (schema, value)
-    assert min(allowed, caught) > 500
+    assert min(allowed, caught) > 400
 
 
 def test_merge_lays_rules_and_settings_over_derived_ones():
@@ -239,3 +244,131 @@ async def test_a_huge_string_is_refused_after_little_has_been_held(kind):
     answer = await call(watching, [start, *[b"x" * 2**16] * 16 * 70, end], request=f"POST {path}")
     assert b"text is longer than 1,000,000 chars" in answer.body
     assert 900_000 < max(held) <= 2 * 2**20
+
+
+THREE, HUNDRED = ({"type": "string", "maxLength": most} for most in (3, 100))
+FORM = "application/x-www-form-urlencoded"
+
+
+def taking(schema, *media_types):
+    body = {"type": "object", "properties": {"a": schema}}
+    content = {media_type: {"schema": body} for media_type in media_types or ["application/json"]}
+    return {"requestBody": {"content": content}}
+
+
+def described(paths, **more):
+    return {"openapi": "3.1.0", "paths": paths, **more}
+
+
+def derived(schema, *media_types, **more):
+    return Policy.from_openapi(described({"/x": {"post": taking(schema, *media_types)}}, **more))
+
+
+def test_prefixes():
+    servers = [{"url": "https://{host}/{v}/", "variables": {"v": {"default": "v1"}}}]
+    document = described({"/x": {"post": taking(THREE)}}, servers=servers)
+    for prefix, applies in ((None, ["/v1/x", "/x"]), ("/api", ["/api/x"]), ("", ["/x"])):
+        policy, paths = Policy.from_openapi(document, prefix=prefix), ("/v1/x", "/api/x", "/x")
+        assert [p for p in paths if broken(policy, {"a": "four"}, f"POST {p}")] == applies
+        annotated = annotate_openapi(document, policy, prefix=prefix)["paths"]["/x"]["post"]
+        assert "max_chars" in [row["rule"] for row in annotated["x-limits"]]
+
+
+def test_a_number_in_a_query_or_a_form_is_not_a_short_string():
+    either = {"anyOf": [{"type": "integer"}, THREE]}
+    parameters = [{"name": "q", "in": "query", "schema": either}]
+    policy = Policy.from_openapi(described({"/x": {"get": {"parameters": parameters}}}))
+    assert broken(policy, b"", "GET /x?q=12345") is None
+    for types in ([FORM], [FORM, "application/json"]):
+        assert passes(derived(either, *types), b"a=12345", headers={"content-type": FORM})
+
+
+@pytest.mark.parametrize("other", ["/n/", "/n#b"])
+def test_paths_that_a_request_cannot_tell_apart_get_the_looser_cap(other):
+    paths = {"/n": {"post": taking(THREE)}, other: {"post": taking(HUNDRED)}}
+    policy = Policy.from_openapi(described(paths))
+    assert broken(policy, {"a": "x" * 100}, "POST /n/") is None
+    assert broken(policy, {"a": "x" * 101}, "POST /n") == ("max_chars", "/a")
+
+
+def test_references_and_the_query_method_follow_the_specs():
+    beside = {"properties": {"a": {"$ref": "#/any/1", "maxLength": 1}}, "any": [{}, THREE]}
+    for dialect, longest in (("http://json-schema.org/draft-07/schema#", 3), ("", 1)):
+        policy = Policy.from_mcp_tools(
+            [{"name": "t", "inputSchema": beside | {"$schema": dialect}}]
+        )
+        assert broken(policy, {"a": "x" * longest}, "POST /mcp", tool="t") is None
+        assert broken(policy, {"a": "x" * (longest + 1)}, "POST /mcp", tool="t")
+    policy = Policy.from_openapi(described({"/x": {"query": taking(THREE)}}))
+    assert broken(policy, {"a": "four"}, "QUERY /x") == ("max_chars", "/a")
+
+
+def test_the_rule_that_can_be_stated_is():
+    policy = derived({"anyOf": [{"type": "string"}, {"type": "array", "maxItems": 1}]})
+    assert broken(policy, {"a": "x" * 9999}, "POST /x") is None
+    assert broken(policy, {"a": [1, 2]}, "POST /x") == ("max_items", "/a")
+    policy = derived(THREE, "application/json", FORM)
+    assert broken(policy, {"a": "four"}, "POST /x") == ("max_chars", "/a")
+    assert refused(policy, b"a=four", headers={"content-type": FORM})[1] == "max_chars"
+    assert passes(policy, b"a=one", headers={"content-type": FORM})
+
+
+@pytest.mark.parametrize(
+    ("schema", "taken"),
+    [
+        ({"enum": ["red", "blue"]}, "purple"),
+        ({"const": "x" * 200}, "x" * 200),
+        ({"type": "string", "format": "uuid"}, "urn:uuid:00000000-0000-0000-0000-000000000001"),
+    ],
+)
+def test_words_are_bounded(schema, taken):
+    assert broken(derived(schema), {"a": taken}, "POST /x") is None
+    assert broken(derived(schema), {"a": "x" * 201}, "POST /x") == ("max_chars", "/a")
+
+
+def test_annotating_yaml_and_a_route_with_a_convertor():
+    shared, today = taking({}), datetime.date(2026, 1, 1)
+    document = described({"/i/{id}": {"post": shared}, "/j": {"post": shared}}, info={"v": today})
+    paths = annotate_openapi(document, route("/i/{id:int}", max_body=7))["paths"]
+    assert [paths[path]["post"]["x-limits"][0]["value"] for path in paths] == [7, 10 * 2**20]
+
+
+@pytest.mark.parametrize("kind", [MCPServer, fastmcp.FastMCP])
+def test_rules_beside_a_tools_arguments(kind):
+    tools, own = kind("notes"), Limit("MAX_TITLE", 4, hint="Be brief.")
+
+    @tools.tool()
+    def save(
+        title: Annotated[str, Rule(max_bytes=own)],
+        body: str | list[Annotated[str, Rule(max_bytes=2)]] = "",
+    ) -> None:
+        pass
+
+    policy = Policy.from_mcp_tools(tools)
+    with pytest.raises(LimitExceeded, match=r"MAX_TITLE.*Be brief"):
+        policy.check("POST /mcp", {"title": "ééé"}, tool="save")
+    assert broken(policy, {"body": "any string"}, "POST /mcp", tool="save") is None
+    assert broken(policy, {"body": ["one"]}, "POST /mcp", tool="save") == ("max_bytes", "/body/0")
+
+
+def test_a_policy_is_written_as_toml_that_reads_back(tmp_path):
+    own = Policy(
+        [
+            RoutePolicy(
+                ["/é", "/b"], fields={'["a.\\"b"]': Rule(max_items=Limit("N", 2, "items"))}
+            ),
+            RoutePolicy(
+                "/rpc", tools={"a b": {"x": Rule(clamp_min=-1)}}, quota=None, max_body=None
+            ),
+        ],
+        limits={"MINE": "3 KiB", "MAX_FACT_BYTES": 5},
+        quota=["MINE/hour", "5 requests/minute"],
+        idle_timeout=0.5,
+        spool_dir=None,
+    )
+    for policy in (own, DERIVED, Policy.preset("openai")):
+        (tmp_path / "limits.toml").write_text(policy.to_toml())
+        read = Policy.from_toml(tmp_path / "limits.toml")
+        assert read.inventory() == policy.inventory()
+    with pytest.raises(PolicyError, match="client is a function"):
+        Policy(client=id).to_toml()

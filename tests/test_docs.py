@@ -54,9 +54,9 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
     run(name)
 
 
-@pytest.mark.filterwarnings("ignore:route 'POST /notes' matches none")
 def test_the_readme_guards_an_app():
-    app = run("README: limits_middleware")
+    assert post(run("README: limits_middleware"), "/notes", [0] * 100_000).status == 422
+    app = run("adopting: 1. Protect")
     assert post(app, "/notes", {"text": "x" * 65537}).json["pointer"] == "/text"
 
 

@@ -69,6 +69,12 @@ class Gate:
         # Of several readings, the first that has rules counts; else the first that has a route.
         return Ticket(self, max(routes, key=lambda r: (r.has_rules, r is not policy.default)))
 
+    def path_of(self, scope: Scope) -> str:
+        """The request's path, as the app's router most likely reads it."""
+        if not self._paths.has_own_root and not scope.get("root_path"):
+            return scope["path"]  # type: ignore[no-any-return]
+        return self._paths.readings(scope["path"], scope.get("root_path") or "")[0]
+
     def _plan(self, policy_for: Callable[[Scope], Policy | None], scope: Scope) -> CompiledPolicy:
         try:
             chosen = policy_for(scope)

@@ -1,10 +1,12 @@
 """The middleware: it gets a ticket for each request, and hands it to a transport."""
 
 import asyncio
+import os
 import sys
 import warnings
 from collections.abc import Callable
 from inspect import iscoroutinefunction
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -13,6 +15,7 @@ from limits_middleware.asgi.deadlines import lacks_a_task
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.held import hold
 from limits_middleware.asgi.mismatches import mismatches
+from limits_middleware.asgi.recording import Recording
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.websocket import converse
 from limits_middleware.observe.observer import Observer
@@ -24,12 +27,36 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 
+def check_arguments(
+    policy: object,
+    *,
+    policy_for: object = None,
+    on_refusal: object = None,
+    metrics: object = None,
+    record: str | os.PathLike[str] | None = None,
+) -> None:
+    """Raises TypeError for a mistake in the middleware's arguments."""
+    if policy is not None:
+        _check_policy(policy)
+    for name, hook in (("policy_for", policy_for), ("on_refusal", on_refusal)):
+        if iscoroutinefunction(hook):
+            raise TypeError(f"{name} must be a plain function: nothing would await it.")
+    if not isinstance(record, str | os.PathLike | None):
+        raise TypeError(f"record must be a folder's path, not {record!r}")
+
+
+def _check_policy(policy: object) -> None:
+    if not isinstance(policy, Policy):
+        raise TypeError(f"policy must be a Policy, such as Policy.from_toml(...), not {policy!r}")
+
+
 class LimitsMiddleware:
     """Admission control for any ASGI app, on asyncio or trio.
 
     ``policy_for`` gives a request's own policy, or None for ``policy``. ``on_refusal`` is called
     with each refusal and its scope. What either raises is only logged. ``metrics`` is a
-    prometheus-client registry, or True for the default one.
+    prometheus-client registry, or True for the default one. ``record`` is a folder for the sizes
+    of what the app accepts, which ``limits-middleware learn`` turns into a policy.
     """
 
     def __init__(
@@ -40,10 +67,9 @@ class LimitsMiddleware:
         policy_for: Callable[[Scope], Policy | None] | None = None,
         on_refusal: Callable[[Refusal, Scope], None] | None = None,
         metrics: "CollectorRegistry | bool | None" = None,
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
-        for name, hook in (("policy_for", policy_for), ("on_refusal", on_refusal)):
-            if iscoroutinefunction(hook):
-                raise TypeError(f"{name} must be a plain function: nothing would await it.")
+        check_arguments(policy, policy_for=policy_for, on_refusal=on_refusal, record=record)
         observer = Observer(on_refusal, None)
         if metrics is not None and metrics is not False:
             from limits_middleware.observe.metrics import metrics_in  # needs an extra
@@ -53,6 +79,8 @@ class LimitsMiddleware:
         self._gate = Gate(
             app, self._checked(Policy() if policy is None else policy), policy_for, observer
         )
+        if record is not None:
+            self.app = Recording(app, self._gate, Path(record))
 
     @property
     def policy(self) -> Policy:
@@ -61,16 +89,13 @@ class LimitsMiddleware:
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
+        _check_policy(policy)
         self._gate.policy = self._checked(policy)
         for key in PROCESS_SETTINGS.keys() & policy.settings.keys():
             if getattr(policy.compiled.process, key) != getattr(self._gate.process, key):
                 warnings.warn(f"{key} keeps its first value until a restart.", stacklevel=2)
 
-    def _checked(self, policy: object) -> Policy:
-        if not isinstance(policy, Policy):
-            raise TypeError(
-                f"policy must be a Policy, such as Policy.from_toml(...), not {policy!r}"
-            )
+    def _checked(self, policy: Policy) -> Policy:
         for warning in mismatches(self.app, policy.compiled):
             warnings.warn(warning, stacklevel=3)
         return policy

@@ -5,36 +5,24 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
-from inspect import isclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from starlette.routing import PARAM_REGEX
 
+from limits_middleware.asgi.served import Served, served_by
 from limits_middleware.asgi.wrapped import framework_of, innermost, layers
 from limits_middleware.policy.compiled import CompiledPolicy, Route
-from limits_middleware.policy.matching import Match, normalise
-from limits_middleware.rules.errors import PolicyError
+from limits_middleware.policy.matching import Match
 
 _BODY_METHODS = ("POST", "PUT", "PATCH")
 _FITTING = {":uuid": "00000000-0000-0000-0000-000000000001"}
 _UNFITTING = {":int": "+1", ":float": "+1", ":uuid": "x", ":str": "1/1", None: "1/1"}
 
 
-class _Served(NamedTuple):
-    """One of the app's routes."""
-
-    match: Match
-    pattern: re.Pattern[str] | None = None
-    """The paths that one handler serves, with all the methods of ``match``. A mount has none."""
-
-
 def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
     inner = innermost(app)
     routes, is_django = getattr(inner, "routes", None), framework_of(inner) == "django"
-    try:
-        served = [*_served(routes, "")] if policy.routes and isinstance(routes, list) else []
-    except PolicyError:
-        return  # a kind of route that we can't read
+    served = served_by(app) if policy.routes else []
     yield from _legacy_sse(routes if isinstance(routes, list) else [], policy)
     unserved = [route for route in policy.routes if served and not _is_served(route, served)]
     optional = [route for route in policy.routes if route.settings.optional]
@@ -68,10 +56,8 @@ def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
                 )
 
 
-def _is_served(route: Route, served: list[_Served]) -> bool:
-    return any(
-        ours.overlap(s.match) or s.match.covers(ours) for ours in route.matches for s in served
-    )
+def _is_served(route: Route, served: list[Served]) -> bool:
+    return any(ours.meets(s.match) for ours in route.matches for s in served)
 
 
 def _legacy_sse(routes: list[Any], policy: CompiledPolicy, prefix: str = "") -> Iterator[str]:
@@ -107,13 +93,13 @@ def _requests_near(match: Match) -> Iterator[tuple[str, str]]:
     yield from ((other, path(None)) for other in _BODY_METHODS if method != "WS")
 
 
-def _one_handler(served: list[_Served], *requests: tuple[str, str]) -> bool:
-    def handler(method: str, path: str) -> _Served | None:
+def _one_handler(served: list[Served], *requests: tuple[str, str]) -> bool:
+    def handler(method: str, path: str) -> Served | None:
         taking = (s for s in served if s.match.takes(method))
-        return next((s for s in taking if (s.pattern or s.match.pattern).match(path)), None)
+        return next((s for s in taking if s.pattern.match(path)), None)
 
     first, other = (handler(*request) for request in requests)
-    return first is not None and first is other and first.pattern is not None
+    return first is not None and first is other and first.is_one_handler
 
 
 def _one_django_view(first: tuple[str, str], other: tuple[str, str]) -> bool:
@@ -127,34 +113,3 @@ def _one_django_view(first: tuple[str, str], other: tuple[str, str]) -> bool:
             # A function takes every method; a class has a handler for each.
             return first[0] == other[0] or not hasattr(view.func, "view_class")
     return False
-
-
-def _served(routes: list[Any], prefix: str) -> Iterator[_Served]:
-    if any(hasattr(route, "original_router") for route in routes):
-        from fastapi.routing import iter_route_contexts  # FastAPI nests included routers
-
-        routes = list(iter_route_contexts(routes))
-    for route in routes:
-        exact = prefix + (getattr(route, "path", None) or "")
-        kind = type(getattr(route, "original_route", route)).__name__
-        # Their convertors may be unknown to us; all that matters is whether one spans segments.
-        path = normalise(
-            PARAM_REGEX.sub(lambda m: m[0] if m[2] == ":path" else f"{{{m[1]}}}", exact)
-        )
-        if handlers := getattr(
-            route, "route_handlers", None
-        ):  # Litestar's, which reads +1 as an int
-            for handler in handlers:
-                match = Match.parse(f"{','.join(handler.http_methods)} {path}")
-                yield _Served(match, match.pattern)
-        elif "WebSocket" in kind:
-            yield _Served(Match.parse(f"WS {path}"))
-        elif kind.endswith("Route") and kind != "ASGIRoute":
-            methods = getattr(route, "methods", None) or ()
-            by_method = not methods or isclass(getattr(route, "endpoint", None))
-            pattern = None if by_method else Match.parse(exact).pattern
-            yield _Served(Match.parse(f"{','.join(methods)} {path}"), pattern)
-        elif inner := getattr(route, "routes", None):
-            yield from _served(inner, exact)
-        else:  # a mounted app may serve anything below it
-            yield _Served(Match.parse(f"{path}/{{anything_below:path}}"))

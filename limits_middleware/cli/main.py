@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="limits-middleware",
         description="Write, try and load-test limits for an ASGI app.",
-        epilog="Exit codes: 0 admitted or done; 1 refused, or a load test failed;"
+        epilog="Exit codes: 0 admitted or done; 1 refused, or an audit or a load test failed;"
         " 2 a usage or policy error.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -74,12 +74,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--all", action="store_true", help="also list the named limits that no route uses")
     add("--json", action="store_true", help="print JSON")
 
-    add = command("derive", "print a policy from an app's own schemas", "main:app > limits.toml")
-    add(
-        "source",
-        metavar="SOURCE",
-        help="module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file in JSON",
+    def add_source(add: Callable[..., object]) -> None:
+        add(
+            "source",
+            metavar="SOURCE",
+            help="module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file (JSON, YAML)",
+        )
+        add("--prefix", metavar="PATH", help="where its paths are served, such as /api")
+
+    add_source(
+        command("derive", "print a policy from an app's own schemas", "main:app > limits.toml")
     )
+
+    add = command("learn", "print a policy from recorded sizes", "sizes/ > limits.toml")
+    add("folder", metavar="FOLDER", help="what the middleware was given as record=")
+
+    add = command(
+        "audit", "list fields without a bound, and rules that match nothing", "limits.toml main:app"
+    )
+    add("policy", metavar="POLICY", help="a TOML file")
+    add_source(add)
+    add("--json", action="store_true", help="print JSON")
 
     add = command(
         "serve", "run an ASGI app behind the guard, on uvicorn", "main:app --policy limits.toml"
@@ -91,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a TOML file, read again on SIGHUP; without one, the safe defaults apply",
     )
     add("--preset", metavar="NAME", help="openai or anthropic; a --policy is laid over it")
+    add("--record", metavar="FOLDER", help="record the sizes of requests there, for learn")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add(
         "--port",

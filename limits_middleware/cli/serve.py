@@ -27,7 +27,7 @@ def run(options: Namespace) -> int:
     if not callable(app := load_app(options.app)):
         raise UsageError(f"{options.app} is not an ASGI app.")
     logging.basicConfig(format="%(levelname)s:  %(message)s")
-    guarded = LimitsMiddleware(app, policy)
+    guarded = LimitsMiddleware(app, policy, record=options.record)
     config = uvicorn.Config(guarded, options.host, options.port)
     _follow(policy, config)
     if options.policy and sys.platform != "win32":

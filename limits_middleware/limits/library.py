@@ -49,6 +49,24 @@ DEFAULT_MAX_DRAIN = cut("DEFAULT_MAX_DRAIN", 256 * MIB, "bytes",
 MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may take.")
 MAX_DRAIN_IDLE_SECONDS = cut("MAX_DRAIN_IDLE_SECONDS", 1, "seconds", "The silence that ends it.")
 
+# What protect() sets where a schema says nothing.
+PROTECT_MAX_KEY_BYTES = refused("PROTECT_MAX_KEY_BYTES", KIB, "bytes",
+    "A key, under `protect`; each validation error copies the keys above it.", "Use a shorter key.")
+PROTECT_MAX_VALUES = refused("PROTECT_MAX_VALUES", 100_000, "items",
+    "Values in a document, under `protect`; each may become a model or a validation error.",
+    "Send less in one request.")
+PROTECT_MAX_KEY_COPIES = refused("PROTECT_MAX_KEY_COPIES", 64 * MIB, "bytes",
+    "The longest key × the depth × the values, under `protect`, where a map has typed containers.",
+    "Use shorter keys, or send less in one request.")
+MAX_VALIDATION_ERRORS = cut("MAX_VALIDATION_ERRORS", 10, "items",
+    "The validation errors in one reply, under `protect`.")
+
+# Recording sizes.
+RECORD_MEMORY = dropped("RECORD_MEMORY", 128 * MIB, "bytes",
+    "Copies of bodies, and their parse; past it only a body's size is recorded.")
+MAX_RECORDED_PATHS = dropped("MAX_RECORDED_PATHS", 10_000, "items",
+    "Routes and fields that one process records by name.")
+
 # Quotas.
 MAX_QUOTA_COUNTS = dropped("MAX_QUOTA_COUNTS", 100_000, "items",
     "Counts that one process keeps, one for each client and quota; the least recently used go.")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from http import HTTPMethod
 from itertools import count
 from typing import Generic, TypeVar
@@ -56,6 +57,10 @@ class Match:
             raise PolicyError(str(error)) from None
         return cls(frozenset(methods) or None, path, _pattern(path))
 
+    @cached_property
+    def shape(self) -> str:
+        return PARAM_REGEX.sub("{}", self.path)
+
     def takes(self, method: str) -> bool:
         return self.methods is None or method in self.methods
 
@@ -69,6 +74,10 @@ class Match:
         sample = PARAM_REGEX.sub(lambda m: "{}/{}" if m[2] == ":path" else "{}", other.path)
         same = PARAM_REGEX.sub(r"{\2}", self.path) == PARAM_REGEX.sub(r"{\2}", other.path)
         return methods and (same or self.fits(sample))
+
+    def meets(self, other: "Match") -> bool:
+        """Whether some request matches both."""
+        return other.covers(self) or self.overlap(other) is not None
 
     def overlap(self, other: "Match") -> str | None:
         """A match for the requests that both take, if there are any."""
@@ -113,9 +122,14 @@ def _shared_segments(a: list[str], b: list[str]) -> list[str] | None:
         return [] if a == b else None
     rest = _shared_segments(a[1:], b[1:])
     for wide, narrow in ((a[0], b[0]), (b[0], a[0])):
-        if rest is not None and Match.parse(f"/{wide}").covers(Match.parse(f"/{narrow}")):
+        if rest is not None and _segment(wide).covers(_segment(narrow)):
             return [narrow, *rest]
     return None
+
+
+@lru_cache(maxsize=4096)  # merging compares every route of one policy with every one of the other
+def _segment(text: str) -> Match:
+    return Match.parse(f"/{text}")
 
 
 @dataclass
@@ -149,6 +163,14 @@ class Router(Generic[T]):
 
     def find(self, method: str, path: str) -> T:
         return self._literal.get((method, path)) or self._search(method, path)
+
+    def find_template(self, method: str, path: str) -> T:
+        """For a path as OpenAPI writes it, where ``{id}`` may be the app's ``{id:int}``."""
+        shape, plain = PARAM_REGEX.sub("{}", normalise(path)), self.find(method, path)
+        for match, route in self._routes:
+            if route is plain or (match.takes(method) and match.shape == shape):
+                return route
+        return plain
 
     def _search(self, method: str, path: str) -> T:
         if not self._routes:

@@ -9,11 +9,12 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar, Unpack
 
 from limits_middleware.limits import Limit
-from limits_middleware.policy import check, inventory, merge, presets, toml
+from limits_middleware.policy import check, inventory, merge, presets, toml, writing
 from limits_middleware.policy.compiled import CompiledPolicy, compile_route, unreachable_caps
 from limits_middleware.policy.matching import Router
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.schemas import derive
+from limits_middleware.policy.schemas.operations import operations
 from limits_middleware.policy.settings import checked_settings, resolve_settings
 from limits_middleware.rules.amounts import Amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
@@ -110,14 +111,23 @@ class Policy:
         return cls(presets.routes(name, prefix, settings), **settings)
 
     @classmethod
-    def from_openapi(cls, document: Mapping[str, Any], **settings: Any) -> Self:
-        """Rules from the maxLength, maxItems and maxProperties of an OpenAPI 3 document."""
-        return cls(derive.from_openapi(document).routes, **settings)
+    def from_openapi(
+        cls, document: Mapping[str, Any], *, prefix: str | None = None, **settings: Any
+    ) -> Self:
+        """Rules from the bounds and the ``x-limits`` in the schemas of an OpenAPI 3 document.
+
+        ``prefix`` is where its paths are served. Without one, that comes from its ``servers``.
+        """
+        return cls(derive.from_operations(operations(document, prefix)).routes, **settings)
 
     @classmethod
     def from_mcp_tools(cls, tools: Any, match: str = "POST /mcp", **settings: Any) -> Self:
         """Rules from input schemas. ``tools`` is an MCPServer, its list of tools, or that JSON."""
         return cls(derive.from_mcp_tools(tools, match).routes, **settings)
+
+    def to_toml(self) -> str:
+        """The text that ``from_toml`` reads back. Raises PolicyError if a setting is a function."""
+        return writing.to_toml(self.routes, self.settings, self.given_limits)
 
     def merge(self, other: "Policy") -> Self:
         """A policy with the rules, settings and limits of ``other`` laid over these."""

@@ -53,6 +53,7 @@ RULE_OPTIONS = {
     "max_pixels": Option("pixels", 413, "is an image of more than {}", family="media"),
     "max_total_pixels": Option("pixels", 413, "takes the images past {}", family="media"),
     "only_images": Option(family="media"),
+    "any_string": Option(),
     "pool": Option(),
     "cost": Option("bytes", overflow="charge"),
 }
@@ -79,6 +80,7 @@ class RouteArguments(TypedDict, total=False):
     max_values: _Cap
     max_number_chars: _Cap
     max_key_bytes: _Cap
+    max_key_copies: _Cap
     max_string_bytes: _Cap
     max_container_items: _Cap
     max_line: _Cap
@@ -131,6 +133,8 @@ class RouteSettings:
         default="DEFAULT_MAX_NUMBER_CHARS", family="json", may_be_zero=False)]
     max_key_bytes: Annotated[int, Option("bytes", 413, "has a key larger than {}",
         default="DEFAULT_MAX_KEY_BYTES", family="content")]
+    max_key_copies: Annotated[int, Option("bytes", 422,
+        "has too many values for its longest key: copies of it could pass {}", family="json")]
     max_string_bytes: Annotated[int, Option("bytes", 413, family="json")]
     max_container_items: Annotated[int, Option("items", 422, _MORE, family="json")]
     max_line: Annotated[int, Option("bytes", 413, default="DEFAULT_MAX_LINE", family="lines")]

@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
 
+from limits_middleware.limits import Limit
 from limits_middleware.rules.amounts import UNLIMITED, Amount, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
-from limits_middleware.rules.names import LimitTable, resolve
+from limits_middleware.rules.names import TABLE, LimitTable, resolve
 from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS, TOTALS
 from limits_middleware.rules.paths import Path
 
+SCHEMA_KEYWORD = "x-limits"
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Rule:
     """Caps for the values at one path. A value equal to its cap passes."""
 
@@ -41,6 +44,8 @@ class Rule:
     """The same, summed over every match."""
     only_images: bool | None = None
     """False lets content that is no image past a pixel cap."""
+    any_string: bool | None = None
+    """A string passes here too, though the other options are for an array or an object."""
     pool: str | None = None
     """Rules with the same pool share their totals and counts."""
     cost: Amount | None = None
@@ -65,6 +70,39 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{k}={v!r}' for k, v in options_of(self).items())})"
+
+    # A limit's name counts, or `Annotated`, which caches by equality, would mix two limits up.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __get_pydantic_json_schema__(self, schema: object, handler: Any) -> dict[str, Any]:
+        """pydantic calls this for ``Annotated[str, Rule(...)]``. Derivation reads it back."""
+        options = {option: _as_json(value) for option, value in options_of(self).items()}
+        written = handler(schema)
+        return {**written, SCHEMA_KEYWORD: {**written.get(SCHEMA_KEYWORD, {}), **options}}
+
+
+def _as_json(value: object) -> object:
+    if not isinstance(value, Limit):
+        return value
+    if value is TABLE.get(value.name):
+        return value.name
+    return {"name": value.name, "value": int(value), "unit": value.unit, "hint": value.hint}
+
+
+def rule_in_schema(written: object) -> Rule:
+    """The rule that a schema has under SCHEMA_KEYWORD."""
+    with at(SCHEMA_KEYWORD):
+        if not isinstance(written, Mapping):
+            raise PolicyError(f"expected a rule's options, not {written!r}.")
+        try:
+            options = {k: Limit(**v) if isinstance(v, Mapping) else v for k, v in written.items()}
+            return Rule(**options)  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise PolicyError(str(error)) from None
 
 
 Rules: TypeAlias = Mapping[str, Rule | Mapping[str, Amount]]

@@ -32,7 +32,7 @@ KEY_SHOWN = 72
 _LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
 _MEDIA_OPTIONS = ("max_decoded_bytes", "max_pixels", "max_total_pixels")
-_STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS, *_MEDIA_OPTIONS}
+STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS, *_MEDIA_OPTIONS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,7 +234,7 @@ def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, object]) -
     for rule in here:
         if not rule.options or "max_json_bytes" in rule.options:
             return ANYTHING
-        if _STRING_OPTIONS & rule.options.keys():
+        if STRING_OPTIONS & rule.options.keys() or rule.given.any_string:
             shapes |= STRING
         if "max_items" in rule.options and not onward:
             shapes |= ARRAY | OBJECT

@@ -5,7 +5,7 @@ The figures follow CPython's object sizes. benchmarks/cost.py holds them against
 
 from array import array
 
-from limits_middleware.rules.table import CONTAINERS, MEMBERS, STRINGS, VALUES, WIDEST
+from limits_middleware.rules.table import CONTAINERS, DEPTH, KEY, MEMBERS, STRINGS, VALUES, WIDEST
 
 _VALUE = 28  # its slot in a container, and a number's object
 _STRING = 36  # these three come on top of _VALUE
@@ -24,6 +24,11 @@ def json_cost(size: int, tally: "array[int]", values: int | None = None) -> int:
         + _CONTAINER * tally[CONTAINERS]
         + _MEMBER * tally[MEMBERS]
     )
+
+
+def key_copies(tally: "array[int]") -> int:
+    """The most that a validator could copy, with an error for each value that names its path."""
+    return tally[KEY] * tally[DEPTH] * tally[VALUES]
 
 
 def structure_cost(values: int, strings: int, containers: int, members: int) -> int:

@@ -5,7 +5,7 @@ A glance can only admit. Where it has any doubt it says so, and a full Inspectio
 
 from limits_middleware.rules.table import Node
 from limits_middleware.scan.clamp import bound_for
-from limits_middleware.scan.cost import json_cost
+from limits_middleware.scan.cost import json_cost, key_copies
 from limits_middleware.scan.json.engine import Scanner
 from limits_middleware.scan.json.events import CLOSE, OPEN
 from limits_middleware.scan.plan import Plan
@@ -25,6 +25,8 @@ def glance(plan: Plan, body: bytes) -> Verdict | None:
         if not plan.passes_whole(tally, plan.root, body):
             return None
     elif not _passes(plan, plan.new_scanner(tally, plan.root), body):
+        return None
+    if key_copies(tally) > plan.settings.max_key_copies:
         return None
     cost = int(json_cost(len(body), tally) * plan.settings.cost_factor)
     if plan.json.costs:

@@ -1,5 +1,7 @@
 """Between policies and schemas.
 
-bounds.py reads what a JSON Schema allows, and derive.py turns that into routes that never
-refuse it. annotate.py goes the other way, and writes a policy into an OpenAPI document.
+operations.py lists what an OpenAPI document serves. bounds.py reads what a schema allows,
+declared.py the rules written in it, and inputs.py both, for one operation. stating.py turns those
+into rules, and derive.py into routes, to which tightening.py adds for protect(). annotate.py goes
+the other way, from a policy into a document, and audit.py compares the two.
 """

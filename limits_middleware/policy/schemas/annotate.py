@@ -1,13 +1,12 @@
 """A policy's limits and refusals, written into an OpenAPI document."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.inventory import route_rows
 from limits_middleware.policy.policy import Policy
-from limits_middleware.policy.schemas.derive import operations
+from limits_middleware.policy.schemas.operations import operations
 
 _DESCRIPTIONS = {
     "413": "A size limit was crossed.",
@@ -16,11 +15,17 @@ _DESCRIPTIONS = {
 }
 
 
-def annotate_openapi(document: Mapping[str, Any], policy: Policy) -> dict[str, Any]:
-    """A copy of ``document`` whose operations list their limits (``x-limits``) and refusals."""
-    annotated: dict[str, Any] = json.loads(json.dumps(document))
-    for method, path, _, operation in operations(annotated):
-        route = policy.compiled.router.find(method, path)
+def annotate_openapi(
+    document: Mapping[str, Any], policy: Policy, *, prefix: str | None = None
+) -> dict[str, Any]:
+    """A copy of ``document`` whose operations list their limits (``x-limits``) and refusals.
+
+    ``prefix`` is where its paths are served, as for ``Policy.from_openapi``.
+    """
+    annotated: dict[str, Any] = _copy(document)
+    for method, paths, _, operation, _ in operations(annotated, prefix):
+        routes = (policy.compiled.router.find_template(method, path) for path in paths)
+        route = max(routes, key=lambda route: route is not policy.compiled.default)
         rows = [*route_rows(route, policy.limits)]
         if "requestBody" not in operation and method in ("GET", "HEAD", "DELETE", "OPTIONS"):
             rows = [
@@ -41,12 +46,19 @@ def annotate_openapi(document: Mapping[str, Any], policy: Policy) -> dict[str, A
     return annotated
 
 
+def _copy(value: Any) -> Any:
+    """Keys become text, as in JSON, and what YAML's anchors share is shared no more."""
+    if isinstance(value, Mapping):
+        return {str(key): _copy(inner) for key, inner in value.items()}
+    return [*map(_copy, value)] if isinstance(value, list | tuple) else value
+
+
 def _describe(document: dict[str, Any], response: dict[str, Any], route: Route) -> None:
     if route.dialect.schema is None or callable(route.settings.errors):
         return
     (name, schema), media_type = route.dialect.schema, route.dialect.media_type
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
-    schemas[name] = json.loads(json.dumps(schema))
+    schemas[name] = _copy(schema)
     ours = {"$ref": f"#/components/schemas/{name}"}
     entry = response.setdefault("content", {}).setdefault(media_type, {"schema": ours})
     theirs = entry.get("schema", {})

@@ -1,21 +1,26 @@
-"""What a JSON Schema bounds, as rules that never refuse what the schema allows.
+"""What a JSON Schema allows, and how large.
 
 Keywords that are not understood can only narrow a schema, so ignoring them is safe.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 from urllib.parse import unquote
 
 from limits_middleware.rules.amounts import UNLIMITED
-from limits_middleware.rules.paths import Path, Wildcard, format_path
-from limits_middleware.rules.rule import Rule
+from limits_middleware.rules.paths import Wildcard
 
 _KEYWORDS = {"string": "maxLength", "array": "maxItems", "object": "maxProperties"}
-_MAX_DEPTH = 48
-_MAX_WORK = 20_000  # schemas that refer to each other unfold exponentially
+_SCALARS = ("integer", "number", "boolean")
+_KINDS: dict[type, str] = {list: "array", dict: "object"}
+MAX_DEPTH = 48
+MAX_WORK = 20_000  # schemas that refer to each other unfold exponentially
+# For an enum or a UUID. Apps take other spellings too, such as "urn:uuid:...", and they explain
+# a typing mistake better than a 413 would.
+_ROOM_FOR_A_WORD = 64
 
 
 @dataclass(frozen=True)
@@ -26,33 +31,47 @@ class Bounds:
     item: "Bounds | None" = None
     properties: Mapping[str, "Bounds | None"] = field(default_factory=dict)
     other: "Bounds | None" = None
-    enumerated: bool = False
+    has_scalars: bool = True
+    """It allows a number or a boolean. In a form or a query, those are text of any length."""
+    expects_others: bool = False
+    """It says that there are keys besides ``properties``, and doesn't merely allow them."""
+    required: int = 0
+    """The keys that an object must have."""
+
+    def children(self) -> Iterator[tuple[str | Wildcard, "Bounds | None"]]:
+        if "array" in self.sizes:
+            yield Wildcard.ITEM, self.item
+        if "object" in self.sizes:
+            # `*` would also match the named keys, whose own bounds may be looser.
+            yield from self.properties.items() or [(Wildcard.KEY, self.other)]
 
 
-_NOTHING = Bounds({})
+_NOTHING = Bounds({}, has_scalars=False)
 
 
 def _either(a: Bounds | None, b: Bounds | None) -> Bounds | None:
     if a is None or b is None:
         return None
     if not a.sizes or not b.sizes:
-        return a if a.sizes else b
+        return replace(a if a.sizes else b, has_scalars=a.has_scalars or b.has_scalars)
     arrays = [side.item for side in (a, b) if "array" in side.sizes]
     objects = [side for side in (a, b) if "object" in side.sizes]
     return Bounds(
         {kind: max(a.sizes.get(kind, 0), b.sizes.get(kind, 0)) for kind in {**a.sizes, **b.sizes}},
-        _any_of(arrays),
+        any_of(arrays),
         {
-            key: _any_of(side.properties.get(key, side.other) for side in objects)
+            key: any_of(side.properties.get(key, side.other) for side in objects)
             for owner in objects
             for key in owner.properties
         },
-        _any_of(side.other for side in objects),
-        a.enumerated and b.enumerated,
+        any_of(side.other for side in objects),
+        a.has_scalars or b.has_scalars,
+        a.expects_others or b.expects_others,
+        min((side.required for side in objects), default=0),
     )
 
 
-def _any_of(choices: Iterable[Bounds | None]) -> Bounds | None:
+def any_of(choices: Iterable[Bounds | None]) -> Bounds | None:
     return reduce(_either, [_NOTHING, *choices])
 
 
@@ -67,7 +86,9 @@ def _both(a: Bounds | None, b: Bounds | None) -> Bounds | None:
             for key in {**a.properties, **b.properties}
         },
         _both(a.other, b.other),
-        a.enumerated or b.enumerated,
+        a.has_scalars and b.has_scalars,
+        a.expects_others or b.expects_others,
+        max(a.required, b.required),
     )
 
 
@@ -77,6 +98,8 @@ def follow(document: Any, reference: object) -> Any:
         return None
     for token in reference.split("/")[1:]:
         key = unquote(token).replace("~1", "/").replace("~0", "~")
+        if isinstance(document, list):
+            document = {str(index): item for index, item in enumerate(document)}
         document = document.get(key) if isinstance(document, Mapping) else None
     return document
 
@@ -85,14 +108,17 @@ class SchemaReader:
     def __init__(self, document: Any) -> None:
         self._document = document
         self._work = 0
-        # Before OpenAPI 3.1, whatever stands beside a $ref is ignored.
-        self._ref_stands_alone = str(document.get("openapi", "")).startswith("3.0")
+        # Before OpenAPI 3.1, and up to draft 7, whatever stands beside a $ref is ignored.
+        dialect = str(document.get("$schema", document.get("jsonSchemaDialect")))
+        self._ref_stands_alone = str(document.get("openapi", "")).startswith("3.0") or bool(
+            re.search(r"/draft-0[3-7]/", dialect)
+        )
 
     def read(self, schema: object, through: tuple[object, ...] = ()) -> Bounds | None:
         self._work += 1
         if schema is False:
             return _NOTHING
-        if not isinstance(schema, Mapping) or len(through) > _MAX_DEPTH or self._work > _MAX_WORK:
+        if not isinstance(schema, Mapping) or len(through) > MAX_DEPTH or self._work > MAX_WORK:
             return None
         reference, through = schema.get("$ref"), (*through, schema.get("$ref"))
         target = None
@@ -102,88 +128,52 @@ class SchemaReader:
             return target
         parts = [target, *(self.read(part, through) for part in as_list(schema.get("allOf")))]
         for choices in filter(None, (as_list(schema.get("anyOf")), as_list(schema.get("oneOf")))):
-            parts.append(_any_of(self.read(choice, through) for choice in choices))
-        return reduce(_both, [self._own(schema, through), *parts])
+            parts.append(any_of(self.read(choice, through) for choice in choices))
+        return reduce(_both, [self._own(schema, through), _enumerated(schema), *parts])
 
     def _own(self, schema: Mapping[str, Any], through: tuple[object, ...]) -> Bounds:
-        types = schema.get("type", list(_KEYWORDS))
+        types = schema.get("type", [*_KEYWORDS, *_SCALARS])
+        types = types if isinstance(types, list) else [types]
         sizes = {}
         for kind, keyword in _KEYWORDS.items():
-            if kind == types or kind in as_list(types):
+            if kind in types:
                 size = schema.get(keyword)
                 usable = type(size) in (int, float) and 0 <= size < UNLIMITED  # type: ignore[operator]
                 sizes[kind] = int(size) if usable else UNLIMITED  # type: ignore[arg-type]
+        if schema.get("format") == "uuid" and sizes.get("string") == UNLIMITED:
+            sizes["string"] = _ROOM_FOR_A_WORD
         items = [*as_list(schema.get("prefixItems")), schema.get("items")]
         properties = schema.get("properties")
         other = None if "patternProperties" in schema else schema.get("additionalProperties")
         return Bounds(
             sizes,
-            _any_of(self.read(item, through) for item in items),
+            any_of(self.read(item, through) for item in items),
             {
                 str(key): self.read(inner, through)
                 for key, inner in (properties.items() if isinstance(properties, Mapping) else ())
             },
             self.read(other, through),
-            "enum" in schema or "const" in schema,
+            any(kind in types for kind in _SCALARS),
+            schema.get("additionalProperties", False) is not False or "patternProperties" in schema,
+            len(as_list(schema.get("required"))),
         )
+
+
+def _enumerated(schema: Mapping[str, Any]) -> Bounds | None:
+    choices = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
+    if not choices:
+        return None
+    # YAML may have made a date of what the app reads as a string, so the rest count as strings.
+    words = [str(c) for c in choices if not isinstance(c, int | float | list | dict | None)]
+    sizes = {_KINDS[type(c)]: UNLIMITED for c in choices if type(c) in (list, dict)}
+    if words:
+        sizes["string"] = max(_ROOM_FOR_A_WORD, *map(len, words))
+    return Bounds(sizes, has_scalars=any(isinstance(c, int | float) for c in choices))
 
 
 def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _children(bounds: Bounds) -> Iterator[tuple[str | Wildcard, Bounds | None]]:
-    if "array" in bounds.sizes:
-        yield Wildcard.ITEM, bounds.item
-    if "object" in bounds.sizes:
-        # `*` would also match the named keys, whose own bounds may be looser.
-        yield from bounds.properties.items() or [(Wildcard.KEY, bounds.other)]
-
-
-def _stated(bounds: Bounds) -> dict[str, Any]:
-    """The options that say exactly what the schema does."""
-    options = {}
-    if bounds.sizes.get("string") == UNLIMITED:
-        return {}  # only an empty rule lets any string through
-    if "string" in bounds.sizes:
-        options["max_chars"] = bounds.sizes["string"]
-    containers = {size for kind, size in bounds.sizes.items() if kind != "string"}
-    if len(containers) == 1 and UNLIMITED not in containers:
-        options["max_items"] = containers.pop()
-    return options
-
-
-def rules_for(bounds: Bounds | None, path: Path = ()) -> dict[str, Rule]:
-    if bounds is None:
-        return {}
-    below = {step: rules_for(child, (*path, step)) for step, child in _children(bounds)}
-    options = _stated(bounds)
-    if not options and not any(below.values()):
-        return {}
-    any_string = bounds.sizes.get("string") == UNLIMITED
-    rules = {format_path(path): Rule(**options)} if options or any_string else {}
-    onward = {"array" if step is Wildcard.ITEM else "object" for step in below if below[step]}
-    if not any_string and (onward or "max_items" not in options):
-        # Rules describe a shape, so name the containers that are allowed without a bound.
-        for kind, step in (("array", Wildcard.ITEM), ("object", Wildcard.KEY)):
-            if kind in bounds.sizes and kind not in onward:
-                rules[format_path((*path, step))] = Rule()
-    for more in below.values():
-        rules |= more
-    return rules
-
-
-def unbounded(bounds: Bounds | None, path: Path = ()) -> Iterator[str]:
-    """The paths where the derived rules set no bound on size."""
-    if bounds is None:
-        yield format_path(path)
-        return
-    if bounds.enumerated or not bounds.sizes:
-        return
-    options = _stated(bounds)
-    open_container = "array" in bounds.sizes or ("object" in bounds.sizes and not bounds.properties)
-    if bounds.sizes.get("string") == UNLIMITED or (open_container and "max_items" not in options):
-        yield format_path(path)
-    for step, child in _children(bounds):
-        if child is not None or not isinstance(step, Wildcard) or "max_items" in options:
-            yield from unbounded(child, (*path, step))
+def as_table(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}

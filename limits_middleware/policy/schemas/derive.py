@@ -1,76 +1,125 @@
-"""Routes from an OpenAPI document, or from MCP tools."""
+"""Routes from an app's operations, or from MCP tools."""
 
 import asyncio
-import json
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from http import HTTPMethod
-from itertools import count
 from typing import Any
+
+from starlette.routing import PARAM_REGEX
 
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.route import RoutePolicy
-from limits_middleware.policy.schemas.bounds import (
-    Bounds,
-    SchemaReader,
-    as_list,
-    follow,
+from limits_middleware.policy.schemas.bounds import SchemaReader
+from limits_middleware.policy.schemas.declared import Declared, declared_in
+from limits_middleware.policy.schemas.inputs import Input, body_of, query_of
+from limits_middleware.policy.schemas.operations import Operation
+from limits_middleware.policy.schemas.stating import (
+    flat_name,
+    flat_rule,
     rules_for,
     unbounded,
 )
-from limits_middleware.rules.amounts import UNLIMITED
-from limits_middleware.rules.errors import PolicyError
-from limits_middleware.rules.rule import Rule
+from limits_middleware.rules.errors import PolicyError, at
 
-_PARAMETER = re.compile(r"\{([^{}/]*)\}")
-_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+BODY_METHODS = ("POST", "PUT", "PATCH", "QUERY")
 
 
 @dataclass
 class Derived:
     routes: list[RoutePolicy] = field(default_factory=list)
-    unbounded: dict[str, list[str]] = field(default_factory=dict)  # paths, by route or tool
+    unbounded: dict[str, list[str]] = field(default_factory=dict)
+    """Paths, by route or tool."""
+    json_bodies: dict[str, Input] = field(default_factory=dict)
+    """By route."""
 
 
-def operations(document: object) -> Iterator[tuple[str, str, Any, Any]]:
-    """Each operation's method, path, path item and object."""
-    if not isinstance(document, Mapping) or not str(document.get("openapi", "")).startswith("3"):
-        raise PolicyError("expected an OpenAPI 3 document, such as FastAPI's app.openapi().")
-    for path, given in _table(document.get("paths")).items():
-        item = _resolved(document, given)
-        for method, operation in item.items():
-            if str(method).upper() in HTTPMethod.__members__ and isinstance(operation, Mapping):
-                yield method.upper(), str(path), item, operation
+def from_operations(operations: Iterable[Operation], *, name_formats: bool = False) -> Derived:
+    """Each gets a route, so that none takes another's rules.
 
-
-def from_openapi(document: Mapping[str, Any]) -> Derived:
-    derived = Derived()
-    # A concrete path wins over a templated one. Each is listed, so that none takes another's rules.
-    listed = sorted(operations(document), key=lambda found: ("{" in found[1], found[0] != "HEAD"))
-    # Convertors such as {id:int} are not in the document, so look-alike paths can't be told apart.
-    alike = Counter((method, _PARAMETER.sub("{}", path)) for method, path, _, _ in listed)
-    for method, path, item, operation in listed:
-        match, loose = f"{method} {_template(path)}", list[str]()
-        parameters = [*as_list(item.get("parameters")), *as_list(operation.get("parameters"))]
-        rules = _body(document, _resolved(document, operation.get("requestBody")), loose)
-        rules["query"] = _query_rules(document, parameters)
-        if alike[method, _PARAMETER.sub("{}", path)] > 1:
-            rules, loose = {}, ["$"]
+    With ``name_formats``, a route that takes JSON is named so even if it has no rules.
+    """
+    derived, alike = Derived(), dict[Match, list[Operation]]()
+    firsts: dict[object, Match] = {}
+    for operation in operations:
         try:
-            Match.parse(match)
+            match = Match.parse(operation.matches[-1])
         except PolicyError:  # such as a literal *
-            loose = ["$"]
+            derived.unbounded[operation.matches[-1]] = ["$"]
         else:
-            derived.routes.append(RoutePolicy(match, **rules))
+            # A request can't tell /n from /n/, or /{id} from /{name}, so those share a route.
+            key = match.methods, PARAM_REGEX.sub(r"{\2}", match.path)
+            alike.setdefault(firsts.setdefault(key, match), []).append(operation)
+    for group in alike.values():
+        name, loose = " | ".join(group[0].matches), list[str]()
+        with at(name):
+            formats, body = body_of(group)
+            arguments = _for_body(formats, body, loose, name_formats=name_formats)
+            query = {flat_name(name): flat_rule(*given) for name, given in query_of(group).items()}
+        takes_a_body = any(o.content or o.method in BODY_METHODS for o in group)
+        if not formats and takes_a_body:
+            loose.append("$")
+        _warn_of_unusable(name, group, body.declared if not formats else Declared())
+        arguments["query"] = {name: rule for name, rule in query.items() if rule}
+        if group[0].spec is not None or _is_in_the_way(group[0], alike):
+            derived.routes.append(RoutePolicy(group[0].matches, **arguments))
+        if "json" in formats:
+            derived.json_bodies[name] = body
         if loose:
-            derived.unbounded[match] = loose
+            derived.unbounded[name] = loose
     return derived
 
 
+def _is_in_the_way(operation: Operation, alike: Mapping[Match, Sequence[Operation]]) -> bool:
+    """Whether, without a route of its own, it might fall under the rules of another."""
+    ours = Match.parse(operation.matches[-1])
+    return any(group[0].spec is not None and ours.meets(match) for match, group in alike.items())
+
+
+def _for_body(
+    formats: tuple[str, ...], body: Input, loose: list[str], *, name_formats: bool
+) -> dict[str, Any]:
+    if "json" in formats:
+        loose += unbounded(*body)
+        rules = rules_for(*body)
+        is_implied = formats == ("json",) and rules
+        is_named = (name_formats or rules) and not is_implied
+        return {"fields": rules, "format": formats if is_named else ...}
+    fields = {}
+    for name, bounds in body.bounds.properties.items() if body.bounds else ():
+        declared = body.declared.below.get(name, Declared())
+        if rule := flat_rule(bounds, declared):
+            fields[flat_name(name)] = rule
+        elif next(unbounded(bounds, declared), None):
+            loose.append(name)
+    return {"fields": fields, "format": "form"} if fields else {}
+
+
+def _warn_of_unusable(name: str, operations: Sequence[Operation], of_body: Declared) -> None:
+    places = ["a body that may be neither JSON nor a form"] if of_body else []
+    places += [
+        f"the {place} parameter {parameter!r}"
+        for operation in operations
+        for place in ("path", "header", "cookie")
+        for parameter, given in operation.parameters(place).items()
+        if declared_in(operation.document, given.get("schema"))
+    ]
+    for place in places:
+        warnings.warn(f"{name}: a Rule can't be applied to {place}.", stacklevel=4)
+
+
 def from_mcp_tools(tools: Any, match: str) -> Derived:
+    derived, rules = Derived(), {}
+    for name, arguments in tool_inputs(tools).items():
+        rules[name] = rules_for(*arguments)
+        if loose := [path for path in unbounded(*arguments) if path != "$"]:
+            derived.unbounded[name] = loose
+    derived.routes.append(RoutePolicy(match, format="mcp", tools=rules))
+    return derived
+
+
+def tool_inputs(tools: Any) -> dict[str, Input]:
     # fastmcp 2 has get_tools, which gives them by name.
     if list_tools := getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None):
         # In a thread, because a server may import the app inside its running event loop.
@@ -81,98 +130,13 @@ def from_mcp_tools(tools: Any, match: str) -> Derived:
         listed = tools["tools"] if isinstance(tools.get("tools"), list) else tools.values()
     if not isinstance(listed, Iterable) or isinstance(listed, str):
         raise PolicyError("expected an MCPServer, or a list of its tools.")
-    derived, rules = Derived(), {}
+    inputs = {}
     for given in listed:
         tool = given.to_mcp_tool() if hasattr(given, "to_mcp_tool") else given  # fastmcp's own
         members = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})
         name, schema = members.get("name"), members.get("inputSchema", members.get("input_schema"))
         if not isinstance(name, str) or not isinstance(schema, Mapping):
             raise PolicyError("each MCP tool needs a name and an input schema.")
-        bounds = SchemaReader(schema).read(schema)
-        rules[name] = rules_for(bounds)
-        if loose := [path for path in unbounded(bounds) if path != "$"]:
-            derived.unbounded[name] = loose
-    derived.routes.append(RoutePolicy(match, format="mcp", tools=rules))
-    return derived
-
-
-def _template(path: str) -> str:
-    """OpenAPI allows parameter names that a match doesn't."""
-    numbers = count(1)
-
-    def rename(found: re.Match[str]) -> str:
-        return (
-            found[0] if found[1].isidentifier() and found[1].isascii() else f"{{p{next(numbers)}}}"
-        )
-
-    return _PARAMETER.sub(rename, re.sub(r"[?#].*", "", path))
-
-
-def _body(document: Any, body: Mapping[str, Any], loose: list[str]) -> dict[str, Any]:
-    content = _table(body.get("content"))
-    kinds = {_kind(media_type) for media_type in content}
-    schemas = [_table(entry).get("schema") for entry in content.values()]
-    if not content:
-        return {}
-    if kinds not in ({"json"}, {"form"}):  # a named format would refuse the other kinds
-        loose.append("$")
-        return {}
-    bounds = SchemaReader(document).read({"anyOf": schemas})
-    if bounds is not None and bounds.sizes.keys() == {"string"}:
-        loose.append("$")  # FastAPI describes raw bytes and text in this way, too
-        return {}
-    if kinds == {"json"}:
-        loose += unbounded(bounds)
-        return {"fields": rules_for(bounds)}
-    fields = {}
-    styled = {name for entry in content.values() for name in _table(_table(entry).get("encoding"))}
-    for name, inner in bounds.properties.items() if bounds else ():
-        if name not in styled and (rule := _flat_rule(inner)):
-            fields[_flat_name(name)] = rule
-        elif next(unbounded(inner), None):
-            loose.append(name)
-    return {"fields": fields, "format": "form"} if fields else {}
-
-
-def _kind(media_type: str) -> str:
-    essence = media_type.partition(";")[0].strip().lower()
-    return "form" if essence in _FORMS else "json" if essence.endswith(("/json", "+json")) else ""
-
-
-def _query_rules(document: Any, parameters: Iterable[Any]) -> dict[str, Rule]:
-    resolved = (_resolved(document, parameter) for parameter in parameters)
-    latest = {str(found.get("name")): found for found in resolved if found.get("in") == "query"}
-    rules = {}
-    for name, parameter in latest.items():
-        repeats = parameter.get("explode", True) and parameter.get("style", "form") == "form"
-        if repeats and (rule := _flat_rule(SchemaReader(document).read(parameter.get("schema")))):
-            rules[_flat_name(name)] = rule
-    return rules
-
-
-def _flat_rule(bounds: Bounds | None) -> Rule | None:
-    """For a form field or query parameter: one string, or a repeated one."""
-    chars = items = UNLIMITED
-    if bounds is not None and bounds.sizes.keys() == {"array"}:
-        items, bounds = bounds.sizes["array"], bounds.item
-    if bounds is not None and bounds.sizes.keys() == {"string"}:
-        chars = bounds.sizes["string"]
-    if chars == items == UNLIMITED:
-        return None
-    return Rule(
-        max_chars=None if chars == UNLIMITED else chars,
-        max_count=None if items == UNLIMITED else items,
-    )
-
-
-def _flat_name(name: str) -> str:
-    return name if re.fullmatch(r"[\w.-]+", name) else f"[{json.dumps(name)}]"
-
-
-def _resolved(document: Any, value: object) -> Mapping[str, Any]:
-    table = _table(value)
-    return _table(follow(document, table["$ref"])) if "$ref" in table else table
-
-
-def _table(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
+        with at(name):
+            inputs[name] = Input(SchemaReader(schema).read(schema), declared_in(schema, schema))
+    return inputs

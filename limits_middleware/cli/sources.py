@@ -1,0 +1,58 @@
+"""What ``derive`` and ``audit`` read: an app, an MCP server, or an OpenAPI file."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from limits_middleware.asgi.described import operations_of
+from limits_middleware.asgi.served import served_by
+from limits_middleware.asgi.wrapped import layers
+from limits_middleware.cli.common import UsageError, load_app, require_extra
+from limits_middleware.policy.schemas.operations import Operation, operations
+
+
+class Source(NamedTuple):
+    operations: list[Operation]
+    app: Any = None
+    is_mcp_server: bool = False
+
+
+def read_source(name: str, prefix: str | None) -> Source:
+    if Path(name).exists() or ":" not in name:
+        return Source(operations(_document(Path(name)), prefix))
+    with redirect_stdout(sys.stderr):  # what the app prints must not end up in our output
+        for app in layers(load_app(name)):
+            if hasattr(app, "list_tools") or hasattr(app, "get_tools"):
+                return Source([], app, is_mcp_server=True)
+            if hasattr(app, "openapi_schema") and not hasattr(app, "openapi"):  # Litestar
+                return Source(operations(app.openapi_schema.to_schema(), prefix), app)
+            if served_by(app) and hasattr(app, "routes"):
+                before = f"/{(prefix or '').strip('/')}".rstrip("/")
+                found = [o._replace(paths=(before + o.paths[0],)) for o in operations_of(app)]
+                return Source(found, app)
+            if callable(getattr(app, "openapi", None)):
+                return Source(operations(app.openapi(), prefix), app)
+    raise UsageError(f"{name} has no OpenAPI document, routes or MCP tools.")
+
+
+def _document(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"can't read {path}: {error.strerror}. Name a file, or module:app."
+        ) from None
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        try:
+            return json.loads(data)
+        except ValueError as error:
+            raise UsageError(f"{path} is not JSON ({error}). Name a YAML file *.yaml.") from None
+    require_extra("yaml", "yaml")
+    import yaml
+
+    try:
+        return yaml.safe_load(data)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not YAML: {error}") from None

@@ -1,0 +1,85 @@
+"""The operations of an OpenAPI document, each with the requests that reach it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from http import HTTPMethod
+from itertools import count
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from limits_middleware.policy.schemas.bounds import as_list, as_table, follow
+from limits_middleware.rules.errors import PolicyError
+
+PARAMETER = re.compile(r"\{([^{}/]*)\}")
+_METHODS = {*HTTPMethod.__members__, "QUERY"}
+
+
+class Operation(NamedTuple):
+    """One way into an app. ``spec`` is its OpenAPI object, or None if nothing describes it."""
+
+    method: str
+    paths: tuple[str, ...]
+    document: Any = None
+    spec: Any = None
+    shared_parameters: tuple[Any, ...] = ()
+
+    @property
+    def matches(self) -> list[str]:
+        return [f"{self.method} {path}".strip() for path in self.paths]
+
+    @property
+    def content(self) -> Mapping[str, Any]:
+        """The kinds of body that it takes, by media type."""
+        body = resolved(self.document, as_table(self.spec).get("requestBody"))
+        return as_table(body.get("content"))
+
+    def parameters(self, place: str) -> dict[str, Mapping[str, Any]]:
+        given = [*self.shared_parameters, *as_list(as_table(self.spec).get("parameters"))]
+        found = (resolved(self.document, parameter) for parameter in given)
+        return {str(p.get("name")): p for p in found if p.get("in") == place}
+
+
+def operations(document: Any, prefix: str | None = None) -> list[Operation]:
+    """In the order of matching: a concrete path wins over a templated one."""
+    if not isinstance(document, Mapping) or not str(document.get("openapi", "")).startswith("3"):
+        raise PolicyError("expected an OpenAPI 3 document, such as FastAPI's app.openapi().")
+    found = []
+    for path, given in as_table(document.get("paths")).items():
+        item = resolved(document, given)
+        for method, spec in {**item, **as_table(item.get("additionalOperations"))}.items():
+            if str(method).upper() in _METHODS and isinstance(spec, Mapping):
+                servers = spec.get("servers") or item.get("servers") or document.get("servers")
+                # A proxy may take a server's prefix off, so the plain path is listed as well.
+                prefixes = [*_prefixes(servers), ""] if prefix is None else [prefix]
+                paths = dict.fromkeys(_template(before, str(path)) for before in prefixes)
+                shared = tuple(as_list(item.get("parameters")))
+                found.append(Operation(method.upper(), tuple(paths), document, spec, shared))
+    return sorted(found, key=lambda found: ("{" in found.paths[-1], found.method != "HEAD"))
+
+
+def _prefixes(servers: object) -> Iterator[str]:
+    for server in map(as_table, as_list(servers)):
+        url = str(server.get("url", ""))
+        for name, variable in as_table(server.get("variables")).items():
+            url = url.replace(f"{{{name}}}", str(as_table(variable).get("default", "")))
+        with suppress(ValueError):
+            yield unquote(urlsplit(url).path)
+
+
+def _template(prefix: str, path: str) -> str:
+    """OpenAPI allows parameter names that a match doesn't."""
+    numbers = count(1)
+
+    def rename(found: re.Match[str]) -> str:
+        return (
+            found[0] if found[1].isidentifier() and found[1].isascii() else f"{{p{next(numbers)}}}"
+        )
+
+    before = f"/{prefix.strip().strip('/')}".rstrip("/")
+    return before + PARAMETER.sub(rename, re.sub(r"[?#].*", "", path))
+
+
+def resolved(document: Any, value: object) -> Mapping[str, Any]:
+    table = as_table(value)
+    return as_table(follow(document, table["$ref"])) if "$ref" in table else table

@@ -1,0 +1,99 @@
+"""Bounds and declared options, stated as rules that refuse nothing else that a schema allows."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from limits_middleware.policy.schemas.bounds import Bounds
+from limits_middleware.policy.schemas.declared import Declared
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.paths import Path, Wildcard, format_path
+from limits_middleware.rules.rule import Rule
+from limits_middleware.rules.table import STRING_OPTIONS
+
+_CAPS_A_STRING = {"max_bytes", "max_chars", "max_total_bytes", "max_decoded_bytes"}
+
+
+def rules_for(bounds: Bounds | None, declared: Declared, path: Path = ()) -> dict[str, Rule]:
+    if bounds is None and not declared:
+        return {}
+    bounds = bounds or Bounds()
+    below = {step: rules_for(*inner, (*path, step)) for step, inner in children(bounds, declared)}
+    options = stated(bounds) | declared.options
+    if not options and not any(below.values()):
+        return {}
+    # Rules describe a shape, so whatever else is allowed here has to be named too.
+    if "string" in bounds.sizes and not options.keys() & STRING_OPTIONS:
+        if not options:
+            return {format_path(path): Rule()} | _joined(below)
+        options["any_string"] = True
+    rules = {format_path(path): Rule(**options)} if options else {}
+    onward = {"array" if step is Wildcard.ITEM else "object" for step in below if below[step]}
+    if (onward or "max_items" not in options) and "max_json_bytes" not in options:
+        for kind, step in (("array", Wildcard.ITEM), ("object", Wildcard.KEY)):
+            if kind in bounds.sizes and kind not in onward:
+                rules[format_path((*path, step))] = Rule()
+    return rules | _joined(below)
+
+
+def _joined(below: dict[str | Wildcard, dict[str, Rule]]) -> dict[str, Rule]:
+    return {path: rule for rules in below.values() for path, rule in rules.items()}
+
+
+def children(
+    bounds: Bounds, declared: Declared
+) -> Iterator[tuple[str | Wildcard, tuple[Bounds | None, Declared]]]:
+    known = dict(bounds.children())
+    for step in {**known, **declared.below}:
+        yield step, (known.get(step), declared.below.get(step, Declared()))
+
+
+def stated(bounds: Bounds) -> dict[str, Any]:
+    """The options that say exactly what the schema does."""
+    options = {}
+    if bounds.sizes.get("string", UNLIMITED) < UNLIMITED:
+        options["max_chars"] = bounds.sizes["string"]
+    containers = {size for kind, size in bounds.sizes.items() if kind != "string"}
+    if len(containers) == 1 and UNLIMITED not in containers:
+        options["max_items"] = containers.pop()
+    return options
+
+
+def unbounded(bounds: Bounds | None, declared: Declared, path: Path = ()) -> Iterator[str]:
+    """The paths where those rules set no bound on size."""
+    if "max_json_bytes" in declared.options:
+        return
+    if bounds is None:
+        yield format_path(path)
+        return
+    options = stated(bounds) | declared.options
+    open_container = "array" in bounds.sizes or ("object" in bounds.sizes and not bounds.properties)
+    open_string = "string" in bounds.sizes and not options.keys() & _CAPS_A_STRING
+    if open_string or (open_container and "max_items" not in options):
+        yield format_path(path)
+    for step, (child, inner) in children(bounds, declared):
+        if child is not None or not isinstance(step, Wildcard) or "max_items" in options:
+            yield from unbounded(child, inner, (*path, step))
+
+
+def flat_rule(bounds: Bounds | None, declared: Declared) -> Rule | None:
+    """For a form field or query parameter: one string, or a repeated one."""
+    options: dict[str, Any] = {}
+    if bounds is not None and bounds.sizes.keys() == {"array"} and not bounds.has_scalars:
+        options["max_count"], bounds = bounds.sizes["array"], bounds.item
+    if is_only_text(bounds) and bounds is not None:
+        options["max_chars"] = bounds.sizes["string"]
+    given = declared.options | declared.below.get(Wildcard.ITEM, Declared()).options
+    renamed = {"max_items": "max_count", "max_json_bytes": "max_bytes"}
+    options |= {renamed.get(option, option): value for option, value in given.items()}
+    options = {option: value for option, value in options.items() if value != UNLIMITED}
+    return Rule(**options) if options else None
+
+
+def is_only_text(bounds: Bounds | None) -> bool:
+    return bounds is not None and bounds.sizes.keys() == {"string"} and not bounds.has_scalars
+
+
+def flat_name(name: str) -> str:
+    return name if re.fullmatch(r"[\w.-]+", name) else f"[{json.dumps(name)}]"

@@ -1,0 +1,228 @@
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from typing import Annotated, Literal
+
+import pytest
+from fastapi import APIRouter, Body, FastAPI, Form, Header, Query, Request, UploadFile
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from fastapi.testclient import TestClient
+from pydantic import BaseModel, Field
+
+from limits_middleware import LimitExceeded, Policy, PolicyError, Refusal, Rule, limits, protect
+from tests.harness import dumps, route
+
+Four = Annotated[str, Rule(max_bytes=4)]
+
+
+class Text(BaseModel):
+    kind: Literal["text"]
+    text: Four
+
+
+class Link(BaseModel):
+    kind: Literal["link"]
+    url: str
+
+
+class Note(BaseModel):
+    title: Four | None = None
+    parts: Annotated[list[Text | Link], Rule(max_items=2)] = []
+    counts: dict[str, list[int]] = {}
+    copies: Annotated[int, Rule(clamp_max=limits.MAX_RECALL_LIMIT), Field(ge=1)] = 1
+    free: str = ""
+
+
+def add_routes(app):
+    router = APIRouter()
+
+    @router.post("/hidden/{rest:path}", include_in_schema=False)
+    @router.post("/notes")
+    def save(note: Note):
+        return note.copies
+
+    @router.post("/upload")
+    def upload(name: Annotated[Four, Form()], file: Annotated[UploadFile, Rule(max_bytes=5)]):
+        return name
+
+    @router.get("/search")
+    def search(q: Annotated[Four, Query()] = "", limit: Annotated[int, Rule(clamp_max=9)] = 1):
+        return limit
+
+    @router.post("/vector")
+    def vector(numbers: Annotated[list[int], Body(max_length=200_000)]):
+        return len(numbers)
+
+    @router.post("/links")
+    def links(links: list[Link]):
+        return len(links)
+
+    @router.get("/pages")
+    def pages():
+        raise LimitExceeded(Refusal.over(limits.MAX_FRAGMENTS))
+
+    app.include_router(router)
+    return app
+
+
+PROTECTED = add_routes(protect(FastAPI()))
+
+
+def mounted():
+    outer = protect(FastAPI())
+    outer.mount("/api", CORSMiddleware(add_routes(FastAPI())))
+    return TestClient(outer, base_url="http://testserver/api")
+
+
+@pytest.fixture(params=["before", "after", "mounted"])
+def client(request):
+    if request.param == "mounted":
+        return mounted()
+    return TestClient(PROTECTED if request.param == "before" else protect(add_routes(FastAPI())))
+
+
+def test_rules_beside_the_model_apply(client):
+    text, link = {"kind": "text", "text": "ééé"}, {"kind": "link", "url": "x" * 99}
+    for path in ("/notes", "/hidden/a/b"):
+        assert client.post(path, json={"title": "ééé"}).json()["pointer"] == "/title"
+    assert client.post("/notes", json={"parts": [text]}).json()["pointer"] == "/parts/0/text"
+    assert client.post("/notes", json={"parts": [link] * 3}).json()["rule"] == "max_items"
+    answer = client.post("/notes", json={"title": None, "parts": [link], "copies": 10**6})
+    assert answer.json() == limits.MAX_RECALL_LIMIT
+    assert (client.get("/search?limit=99").json(), client.get("/search?q=large").status_code) == (
+        9,
+        413,
+    )
+    for name, size, status in (("four", 5, 200), ("large", 5, 413), ("four", 6, 413)):
+        answer = client.post("/upload", data={"name": name}, files={"file": b"x" * size})
+        assert answer.status_code == status
+
+
+def test_the_document_and_the_apps_own_refusals(client):
+    rows = client.get("/openapi.json").json()["paths"]["/notes"]["post"]["x-limits"]
+    assert {"title", "parts[*].text"} <= {row.get("path") for row in rows}
+    assert client.get("/pages").json()["limit"] == "MAX_FRAGMENTS"
+
+
+def test_the_tighter_defaults_are_for_where_a_schema_says_nothing(client):
+    def limit(counts):
+        return client.post("/notes", json={"counts": counts}).json()["limit"]
+
+    assert limit({"k" * 1025: []}) == "PROTECT_MAX_KEY_BYTES"
+    assert limit({"k": [0] * 100_000}) == "PROTECT_MAX_VALUES"
+    assert limit({"k" * 1024: [""] * 90_000}) == "PROTECT_MAX_KEY_COPIES"
+    assert limit({"k" * 1024: [[[[[[]]]]], *[0] * 30_000]}) == "PROTECT_MAX_KEY_COPIES"
+    assert client.post("/notes", json={"counts": {"k" * 200: [0] * 99_000}}).status_code == 200
+    assert client.post("/links", json=[{}] * 40_000).json()["rule"] == "max_count"
+    assert client.post("/links", json=[{"kind": "link", "url": ""}] * 33_333).json() == 33_333
+    assert client.post("/vector", json=[0] * 200_000).json() == 200_000
+
+
+@pytest.mark.parametrize("key", ["k", "é" * 512, "\ud800" * 300, "\x00" * 1024])
+def test_validation_errors_are_few_and_short(client, key):
+    body, headers = dumps({"counts": {key: ["secret"] * 500}}), {"content-type": "application/json"}
+    answer = client.post("/notes", content=body, headers=headers)
+    assert (answer.status_code, len(answer.content) <= 8192) == (422, True)
+    assert 0 < len(answer.json()["detail"]) <= limits.MAX_VALIDATION_ERRORS
+    assert "secret" not in answer.text
+
+
+def test_other_answers_are_as_before():
+    bare, guarded = TestClient(add_routes(FastAPI())), TestClient(PROTECTED)
+    for method, path, body in (
+        ("POST", "/notes", {"copies": 0, "free": 5, "parts": [{"kind": "other"}]}),
+        ("POST", "/notes", None),
+        ("POST", "/notes", {}),
+        ("PUT", "/notes", {}),
+        ("GET", "/nowhere", None),
+        ("GET", "/search?limit=x", None),
+    ):
+        before, after = (client.request(method, path, json=body) for client in (bare, guarded))
+        expected = before.json()
+        for error in expected["detail"] if before.status_code == 422 else ():
+            del error["input"]
+        assert (after.status_code, after.json()) == (before.status_code, expected)
+
+
+@pytest.mark.parametrize("protected_first", [True, False])
+def test_it_sits_inside_cors_and_outside_other_middleware(protected_first):
+    app, read = add_routes(FastAPI()), []
+    if protected_first:
+        protect(app)
+
+    @app.middleware("http")
+    async def log(request: Request, call_next):
+        read.append(await request.body())
+        return await call_next(request)
+
+    app.add_middleware(CORSMiddleware, allow_origins=["*"])
+    app.add_exception_handler(RequestValidationError, lambda *_: JSONResponse("mine", 400))
+    client = TestClient(app if protected_first else protect(app), headers={"origin": "https://a"})
+    answer = client.post("/notes", json={"title": "large"})
+    assert (answer.status_code, answer.headers["access-control-allow-origin"], read) == (
+        413,
+        "*",
+        [],
+    )
+    assert client.post("/notes", json={"free": 1}).json() == "mine"
+
+
+def test_ones_own_policy_and_each_plan_lie_over_the_derived_rules():
+    own, plan = (route("POST /notes", fields={"free": Rule(max_bytes=n)}) for n in (1, 2))
+    app = protect(
+        add_routes(FastAPI()), own, policy_for=lambda s: plan if s["query_string"] else None
+    )
+    for path, status in (("/notes", 413), ("/notes?paid", 200)):
+        assert TestClient(app).post(path, json={"free": "ab"}).status_code == status
+        assert TestClient(app).post(path, json={"title": "large"}).status_code == 413
+
+
+def test_routes_added_at_start_up_count_and_a_mistake_stops_it():
+    @asynccontextmanager
+    async def lifespan(app):
+        add_routes(app)
+        yield
+
+    with TestClient(protect(FastAPI(lifespan=lifespan))) as client:
+        assert client.post("/notes", json={"title": "large"}).status_code == 413
+    app = protect(FastAPI())
+
+    @app.get("/")
+    def named(q: Annotated[str, Rule(max_bytes="NOWHERE")]):
+        pass
+
+    with pytest.raises(PolicyError, match="NOWHERE"), TestClient(app):
+        pass
+
+
+def test_what_cannot_be_derived_is_said_and_the_rest_still_is():
+    app = add_routes(protect(FastAPI(), Policy()))
+
+    @app.post("/odd", openapi_extra={"requestBody": {"content": {"a": object()}}})
+    def odd():
+        pass
+
+    @app.get("/who")
+    def who(name: Annotated[Four, Header()]):
+        pass
+
+    with pytest.warns(UserWarning) as caught:
+        assert TestClient(app).post("/notes", json={"title": "large"}).status_code == 413
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "/odd has no schema" in said
+    assert "header parameter 'name'" in said
+
+
+def test_mistakes_are_raised_at_the_call():
+    for mistake in (lambda: protect(object()), lambda: protect(FastAPI(), recrd="x")):
+        with pytest.raises(TypeError):
+            mistake()
+    with pytest.raises(RuntimeError, match="once"):
+        protect(PROTECTED)
+
+
+def test_importing_the_package_does_not_import_fastapi():
+    script = "import sys, limits_middleware; sys.exit('fastapi' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
