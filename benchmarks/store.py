@@ -4,14 +4,15 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
 import httpx
 
-from benchmarks.report import against, table
+from benchmarks.report import mib, table
 from benchmarks.servers import demo, running
 from demo_app.service import Memory
 from limits_middleware import limits
@@ -39,25 +40,50 @@ def milliseconds(call: Callable[[], object]) -> float:
     return 1000 * median(times)
 
 
-def import_rate(db: Path, count: int, env: dict[str, str]) -> float:
+def import_rate(db: Path, count: int) -> float:
     body = facts(count)
-    with running(demo(db), env) as server, httpx.Client(base_url=server.url, timeout=600) as http:
+    with running(demo(db)) as server, httpx.Client(base_url=server.url, timeout=600) as http:
         start = time.perf_counter()
         assert http.post("/import", content=body).json()["imported"] == count
         rate = count / (time.perf_counter() - start)
-        while http.get("/status").json()["autograph_queued"]:
-            time.sleep(0.2)
+        while any(map(http.get("/status").json().get, ("autograph_queued", "autograph_behind"))):
+            time.sleep(0.5)
     return rate
 
 
+def growth(folder: str, name: str, arguments: dict[str, object]) -> int:
+    """24 such calls at once, under a budget of 256 MiB."""
+    command = demo(Path(folder, "files.db"), "--ingest-root", folder)
+    env = {"LIMITS_DEFAULT_BUDGET": "256 MiB", "LIMITS_DEFAULT_MAX_WAIT": "120"}
+    with running(command, env) as server, ThreadPoolExecutor(24) as pool:
+        before, body = server.memory("VmRSS"), {"query": "q", "token_budget": 999, **arguments}
+        calls = [
+            pool.submit(httpx.post, f"{server.url}/{name}", json=body, timeout=180)
+            for _ in range(24)
+        ]
+        assert all(call.result().is_success for call in calls)
+        return server.memory("VmHWM") - before
+
+
+def files_and_transcripts(folder: str) -> Iterator[list[str]]:
+    for kind, start in (("ASCII", ""), ("text with an emoji", "🙂")):
+        for number in range(64):
+            Path(folder, str(number)).write_text(f"{start}{number} " + "word " * 209_700)
+        Path(folder, "log").write_text(f"User: {start}{'word ' * 100}\n" * 16_000)
+        paths = [{"path": str(number)} for number in range(64)]
+        yield [
+            f"64 files of 1 MiB, {kind}",
+            mib(growth(folder, "compile_context", {"fragments": paths})),
+        ]
+        yield [
+            f"A transcript of 8 MiB, {kind}",
+            mib(growth(folder, "compile_transcript", {"path": "log"})),
+        ]
+
+
 def measure(folder: str, count: int) -> list[float]:
-    rate = import_rate(Path(folder, f"import-{count}.db"), count, {})
-    # With the default queue, an import's enrichments are mostly dropped. Here we want them all.
-    import_rate(
-        db := Path(folder, f"graph-{count}.db"), count, {"LIMITS_MAX_AUTOGRAPH_QUEUE": str(count)}
-    )
+    rate = import_rate(db := Path(folder, f"{count}.db"), count)
     with Memory(db) as memory:
-        assert memory.status()["autograph_dropped"] == 0
         seed = memory.recall(query="Atlas", limit=1)["memories"][0]["id"]
         assert memory.why(decision=seed)["truncated"]
         calls: list[Callable[[], object]] = [
@@ -72,17 +98,17 @@ def measure(folder: str, count: int) -> list[float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         small, large = (measure(folder, limits.MAX_STORE_FACTS // share) for share in (10, 1))
-    results = [
-        ("import over HTTP, facts a second", "5,000", large[0] >= 5000),
-        ("the walk of `why`, ms", "2× the smaller", large[1] <= 2 * small[1]),
-        ("`entity`, ms", "2× the smaller", large[2] <= 2 * small[2]),
-        ("`recall` of three words, ms", "50", large[3] < 50),
-        ("`recall` of words in a fifth of all facts, ms", "50", large[4] < 50),
-    ]
+        growths = [*files_and_transcripts(folder)]
+    names = {
+        "import over HTTP, facts a second": 0,
+        "the walk of `why`, ms": 2,
+        "`entity`, ms": 2,
+        "`recall` of three words, ms": 2,
+        "`recall` of words in a fifth of all facts, ms": 2,
+    }
     rows = [
-        [name, f"{less:,.{digits}f}", against(f"{more:,.{digits}f}", met), target]
-        for (name, target, met), less, more, digits in zip(
-            results, small, large, (0, 2, 2, 2, 2), strict=True
-        )
+        [name, *(f"{figure:,.{digits}f}" for figure in figures)]
+        for (name, digits), *figures in zip(names.items(), small, large, strict=True)
     ]
-    table("The memory service", ["", "10,000 facts", "100,000 facts", "Target"], rows)
+    table("The memory service", ["", "10,000 facts", "100,000 facts"], rows)
+    table("Calls that name files", ["24 calls at once", "RSS growth, MiB"], growths)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from demo_app.errors import Problem, StartupError
 from demo_app.operations import compile, explain, listing, recall, remember, transcript
-from demo_app.operations.base import Context, Operation, Result
+from demo_app.operations.base import Context, Operation, Result, parse
+from demo_app.operations.exporting import RECORD_RULES
 from demo_app.operations.worker import Worker
-from demo_app.store import graph, vectors
+from demo_app.store import enrichment, vectors
 from demo_app.store.database import Database, read_state
 from demo_app.usage import UsageLog
 from limits_middleware import LimitExceeded, Policy, RoutePolicy, limits
@@ -21,6 +22,7 @@ _DEFINED: list[Operation[Any]] = [
     *(remember.remember, remember.remember_extracted, remember.relate, remember.forget),
     *(recall.recall, recall.recall_fused, explain.why, explain.entity, listing.list_memories),
     *(compile.compile_context, transcript.compile_transcript, compile.retrieve_source),
+    listing.list_sources,
 ]
 OPERATIONS = {operation.name: operation for operation in _DEFINED}
 _WARN_FROM = 0.8
@@ -40,11 +42,12 @@ def build_policy(overrides: Mapping[str, int | str] | None = None) -> Policy:
             RoutePolicy(
                 "POST /import",
                 format="jsonl",
-                fields=rules["remember"],
+                fields=RECORD_RULES,
                 max_body=limits.MAX_IMPORT_BODY_BYTES,
                 max_line=limits.MAX_JSONL_LINE_BYTES,
                 oversized_lines="skip",
             ),
+            RoutePolicy("GET /export", max_concurrent=limits.MAX_EXPORTS),
         ],
         limits=overrides,
     )
@@ -80,7 +83,9 @@ class Memory:
         if meaning is not None:
             with self.context.database.write() as connection:
                 vectors.adopt(connection, meaning.fingerprint)
-        self.usage = UsageLog(Path(f"{os.fspath(db)}.usage.jsonl"), table.MAX_USAGE_LOG_BYTES)
+        self.usage = UsageLog(
+            Path(f"{os.fspath(db)}.usage.jsonl"), table.MAX_USAGE_LOG_BYTES, table.MAX_USAGE_DAYS
+        )
         self._worker = Worker(self.context)
         self._worker.start()
 
@@ -102,7 +107,7 @@ class Memory:
         """For arguments that the policy has already admitted."""
         operation = OPERATIONS[name]
         try:
-            result = operation.run(self.context, operation.parse(arguments))
+            result = operation.run(self.context, parse(operation.arguments, arguments))
         except (Problem, LimitExceeded) as error:
             self.usage.record(name, status_of(error), {})
             raise
@@ -112,15 +117,17 @@ class Memory:
     def status(self) -> Result:
         table, database = self.policy.limits, self.context.database
         with database.read() as db:
-            state, queued = read_state(db), len(graph.queued(db))
+            state, queued = read_state(db), len(enrichment.queued(db))
+            behind = enrichment.count_behind(db)
             unembedded = vectors.count_missing(db) if self.context.meaning else None
         quotas = ((state.facts, table.MAX_STORE_FACTS), (state.bytes, table.MAX_STORE_BYTES))
         return {
             **state._asdict(),
             "autograph_queued": queued,
+            "autograph_behind": behind,
             "unembedded": unembedded,
             "pending_writes": database.pending_writes,
-            "usage_log_dropped": self.usage.dropped(),
+            **self.usage.report(),
             "warnings": [
                 f"The store is at {used / max(cap, 1):.0%} of {cap.name}."
                 for used, cap in quotas

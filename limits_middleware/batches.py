@@ -12,6 +12,7 @@ import orjson
 from limits_middleware.limits import Limit
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.names import LimitTable
+from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 from limits_middleware.scan.problems import unreadable_encoding
 from limits_middleware.scan.verdict import SkippedLine
 
@@ -67,13 +68,15 @@ async def aread_batches(
     *,
     limits: Mapping[str, Limit] | None = None,
     dropped: Iterable[SkippedLine] = (),
+    sent_as: SentAs = AS_UTF8,
 ) -> AsyncIterator[Batch]:
     """Read JSON Lines from a stream, such as ``request.stream()``, that starts at ``offset``.
 
     Give ``scope["limits"].skipped_lines`` as ``dropped``: they are then reported in their
-    places, and line numbers and offsets are those of the body that the client sent.
+    places, and line numbers and offsets are those of the body that the client sent. For UTF-16
+    and UTF-32, that takes ``scope["limits"].sent_as`` too.
     """
-    reader = _Reader(offset, limits)
+    reader = _Reader(offset, limits, sent_as)
     reader.dropped = {line.line: line for line in dropped}
     async for chunk in chunks:
         for batch in reader.feed(chunk):
@@ -83,13 +86,16 @@ async def aread_batches(
 
 
 class _Reader:
-    def __init__(self, offset: int, limits: Mapping[str, Limit] | None) -> None:
+    def __init__(
+        self, offset: int, limits: Mapping[str, Limit] | None, sent_as: SentAs = AS_UTF8
+    ) -> None:
         table = LimitTable({}) if limits is None else limits
         self._max_bytes, self._max_events = table["MAX_BATCH_BYTES"], table["MAX_BATCH_EVENTS"]
         # A line that no batch could hold is too long as well.
         self._max_line = min(table["MAX_JSONL_LINE_BYTES"], self._max_bytes)
         self._batch, self._batch_bytes, self._reported = Batch(offset), 0, offset
         self._number, self._length = 1, 0
+        self._sent_as, self._sent = sent_as, sent_as.bom  # the line's bytes, as they were sent
         self._line = bytearray()
         self.dropped: dict[int, SkippedLine] = {}
 
@@ -103,6 +109,7 @@ class _Reader:
                 at : min(end, at + self._max_line + _LINE_SLACK + 2 - len(self._line))
             ]
             self._length += end - at
+            self._sent += self._sent_as.size(chunk[at:end])
             at = end
             if chunk.endswith(b"\n", 0, end):
                 yield from self._add(*self._parse())
@@ -119,7 +126,7 @@ class _Reader:
 
     def _add_dropped(self) -> Iterator[Batch]:
         while line := self.dropped.pop(self._number, None):
-            self._length = line.length
+            self._sent = line.length
             yield from self._add(0, None, line.reason)
 
     def _parse(self) -> tuple[int, Any, str | None]:
@@ -151,14 +158,13 @@ class _Reader:
             yield self._close()
         batch = self._batch
         if problem is not None:
-            batch.skipped.append(
-                SkippedLine(self._number, batch.next_offset, self._length, problem)
-            )
+            batch.skipped.append(SkippedLine(self._number, batch.next_offset, self._sent, problem))
         elif size:
             batch.events.append(event)
             batch.lines.append(self._number)
             batch.offsets.append(batch.next_offset)
-        batch.next_offset += self._length
+        batch.next_offset += self._sent
+        self._sent = 0
         self._batch_bytes += size
         self._number, self._length, self._line = self._number + 1, 0, bytearray()
         if max(len(batch.events), len(batch.skipped)) >= self._max_events:

@@ -1,7 +1,6 @@
 """Compiling fragments into a context that fits a token budget, and reading back what didn't."""
 
 import binascii
-from collections.abc import Sequence
 from typing import Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,9 +9,9 @@ from demo_app.errors import Problem
 from demo_app.operations.base import (
     METADATA,
     NAME,
-    QUERY,
     Arguments,
     Context,
+    InWorkspace,
     Metadata,
     Result,
     Text,
@@ -20,20 +19,25 @@ from demo_app.operations.base import (
     Words,
     operation,
 )
+from demo_app.operations.fitting import COMPILE_RULES, Compile, fill
 from demo_app.operations.ingest import read_files
-from demo_app.operations.language import terms
-from demo_app.store import facts, sources
+from demo_app.store import facts, graph, sources
 from demo_app.store.sources import Source
 from limits_middleware import Rule, limits
 
-COMPILE_RULES = {"query": QUERY, "token_budget": Rule(clamp_max=limits.MAX_TOKEN_BUDGET)}
-_SEPARATOR = "\n\n"
-_CHARS_PER_TOKEN = 4  # an estimate that needs no tokenizer
+MEDIA_BYTES = Rule(
+    max_bytes=limits.MAX_MEDIA_BYTES,
+    max_total_bytes=limits.MAX_TOTAL_MEDIA_BYTES,
+    max_pixels=limits.MAX_MEDIA_PIXELS,
+    only_images=False,  # media may be any bytes
+)
 
 
 class Media(Arguments):
     mime: Words
+    """Such as image/png; at most {MAX_NAME_BYTES}."""
     bytes_b64: Text
+    """At most {MAX_MEDIA_BYTES} and {MAX_MEDIA_PIXELS}; {MAX_TOTAL_MEDIA_BYTES} in one call."""
 
     @field_validator("bytes_b64")
     @classmethod
@@ -47,10 +51,16 @@ class Media(Arguments):
 
 class Fragment(Arguments):
     content: Text | None = None
+    """At most {MAX_FRAGMENT_BYTES}."""
     path: Words | None = None
+    """In place of content: up to {MAX_NAME_BYTES} that name a file of at most
+    {MAX_INGEST_FILE_BYTES} under an ingest root. One call may name {MAX_INGEST_FILES}."""
     media: Media | None = None
+    """It is stored under a handle, which the context names."""
     metadata: Metadata | None = None
+    """At most {MAX_METADATA_BYTES} as JSON."""
     priority: float = Field(default=0, allow_inf_nan=False)
+    """Higher ones are taken first."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -59,13 +69,9 @@ class Fragment(Arguments):
         return self
 
 
-class Compile(Arguments):
-    query: Words
-    token_budget: Whole = Field(ge=0)
-
-
 class CompileContext(Compile):
     fragments: list[Fragment] = Field(fail_fast=True)
+    """At most {MAX_FRAGMENTS}."""
 
 
 @operation(
@@ -75,17 +81,15 @@ class CompileContext(Compile):
         "fragments": Rule(max_items=limits.MAX_FRAGMENTS),
         "fragments[*].content": Rule(max_bytes=limits.MAX_FRAGMENT_BYTES),
         "fragments[*].path": Rule(
-            max_bytes=limits.MAX_NAME_BYTES, max_count=limits.MAX_INGEST_FILES
+            max_bytes=limits.MAX_NAME_BYTES,
+            max_count=limits.MAX_INGEST_FILES,
+            cost=limits.INGEST_FILE_COST,  # a few bytes of request bring in a whole file
         ),
         "fragments[*].metadata": METADATA,
         "fragments[*].media.mime": NAME,
-        "fragments[*].media.bytes_b64": Rule(
-            max_bytes=limits.MAX_MEDIA_BYTES,
-            max_total_bytes=limits.MAX_TOTAL_MEDIA_BYTES,
-            max_pixels=limits.MAX_MEDIA_PIXELS,
-            only_images=False,  # media may be any bytes
-        ),
+        "fragments[*].media.bytes_b64": MEDIA_BYTES,
     },
+    "adds",
     max_body=limits.MAX_COMPILE_BODY_BYTES,
 )
 def compile_context(context: Context, given: CompileContext) -> Result:
@@ -95,81 +99,32 @@ def compile_context(context: Context, given: CompileContext) -> Result:
     texts = read_files(context, paths, "MAX_INGEST_FILE_BYTES")
     pieces = []
     for at, fragment in zip(pointers, given.fragments, strict=True):
-        media = (fragment.media.mime, fragment.media.bytes_b64) if fragment.media else ()
-        pieces.append(
-            Source(texts.get(at, fragment.content or ""), fragment.metadata or {}, *media)
-        )
+        text = texts.get(at, fragment.content or "")
+        pieces.append(as_source(text, fragment.metadata, fragment.media, given.where))
     return fill(context, given, pieces, [fragment.priority for fragment in given.fragments])
 
 
-def fill(
-    context: Context, given: Compile, pieces: Sequence[Source], priorities: Sequence[float]
-) -> Result:
-    """Deterministic: drop duplicates, rank, take what fits, and keep the order of the input."""
-    words, truncated = terms(given.query, context.limits["MAX_QUERY_TERMS"])
-    shown = [_shown(piece) for piece in pieces]
-    tokens = [-(-(len(text) + len(_SEPARATOR)) // _CHARS_PER_TOKEN) for text in shown]
-    first: dict[tuple[str, str | None], int] = {}
-    originals = [first.setdefault((p.text, p.bytes_b64), i) for i, p in enumerate(pieces)]
-    priority = dict.fromkeys(first.values(), float("-inf"))
-    for original, value in zip(originals, priorities, strict=True):
-        priority[original] = max(priority[original], value)
-
-    def rank(index: int) -> tuple[float, int]:
-        text = pieces[index].text.lower()
-        return -priority[index], -sum(word in text for word in words)
-
-    room, included = given.token_budget, set()
-    for index in sorted(priority, key=rank):
-        if tokens[index] <= room:
-            room -= tokens[index]
-            included.add(index)
-    stored = {i: pieces[i] for i in priority if i not in included or pieces[i].mime}
-    if stored:
-        with context.database.write() as db:
-            for piece in stored.values():
-                sources.put(db, piece)
-    decisions: list[Result] = []
-    for index, original in enumerate(originals):
-        action = "included" if index in included else "stored" if index == original else "duplicate"
-        decisions.append({"index": index, "action": action, "tokens": tokens[index]})
-        if index != original:
-            decisions[-1]["of"] = original
-        elif index in stored:
-            decisions[-1]["handle"] = pieces[index].handle
-    used = given.token_budget - room
-    return {
-        "content": _SEPARATOR.join(shown[index] for index in sorted(included)),
-        "decisions": decisions,
-        "retrieval_handles": [piece.handle for piece in stored.values()],
-        "insights": {
-            "tokens_in": sum(tokens),
-            "tokens_out": used,
-            "tokens_saved": sum(tokens) - used,
-        },
-        "query_truncated": truncated,
-    }
+def as_source(text: str, metadata: Result | None, media: Media | None, workspace: str) -> Source:
+    mime, data = (media.mime, media.bytes_b64) if media else (None, None)
+    return Source(text, metadata or {}, mime, data, workspace)
 
 
-def _shown(piece: Source) -> str:
-    return (
-        f"{piece.text}\n[{piece.mime} at {piece.handle}]".lstrip("\n") if piece.mime else piece.text
-    )
-
-
-class Retrieve(Arguments):
+class Retrieve(InWorkspace):
     handle: Words
-    offset: Whole = Field(default=0, ge=0)
+    """A retrieval handle, or a fact's id; at most {MAX_NAME_BYTES}."""
+    offset: Whole = 0
+    """The next_offset of the chunk before."""
 
 
 @operation(Retrieve, {"handle": NAME})
 def retrieve_source(context: Context, given: Retrieve) -> Result:
-    """Read a stored fragment or a fact, a chunk at a time. Media comes with the first chunk."""
+    """Read a stored fragment or a fact, {MAX_SOURCE_CHUNK_CHARS} at a time. Media comes first."""
     with context.database.read() as db:
         source = sources.get(db, given.handle, with_media=not given.offset)
         if source is None and (fact := facts.get(db, given.handle)):
             source = Source(fact["content"], fact["metadata"])
-    if source is None:
+        is_there = given.workspace in (None, graph.workspace_of(db, given.handle))
+    if source is None or not is_there:
         raise Problem(404, "handle: no source or fact has it.")
     if given.offset > len(source.text):
         raise Problem(422, f"offset: the text has only {len(source.text)} chars.")

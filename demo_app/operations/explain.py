@@ -1,27 +1,29 @@
 """Reading the graph: why something was decided, and what is known of an entity."""
 
-from pydantic import Field
-
 from demo_app.operations.base import (
     HOPS,
     NAME,
     QUERY,
-    Arguments,
     Context,
+    InWorkspace,
     Result,
     Whole,
     Words,
     operation,
 )
+from demo_app.operations.language import bare_name
 from demo_app.operations.search import search
 from demo_app.operations.walk import walk
-from demo_app.store import graph
+from demo_app.store import facts, graph
 from demo_app.store.database import Connection
+from demo_app.store.facts import Among
 
 
-class Why(Arguments):
+class Why(InWorkspace):
     decision: Words
-    max_hops: Whole | None = Field(default=None, ge=0)
+    """Words to look for, or a fact's id; at most {MAX_QUERY_CHARS}."""
+    max_hops: Whole | None = None
+    """How far to walk. Left out, it is {DEFAULT_WHY_HOPS}. It is clamped to {MAX_WHY_HOPS}."""
 
 
 @operation(Why, {"decision": QUERY, "max_hops": HOPS})
@@ -30,8 +32,8 @@ def why(context: Context, given: Why) -> Result:
     hops = context.limits["DEFAULT_WHY_HOPS"] if given.max_hops is None else given.max_hops
     with context.database.read() as db:
         seeds, cut = [given.decision], False
-        if not graph.exists(db, given.decision):
-            found, cut = search(context, db, given.decision, None, 1)
+        if not graph.exists(db, given.decision, given.workspace):
+            found, cut = search(context, db, given.decision, Among(given.where), 1)
             seeds = [hit.id for hit in found]
         walked = walk(context, db, seeds, hops)
         nodes: dict[str, Result] = {}
@@ -49,24 +51,43 @@ def why(context: Context, given: Why) -> Result:
     }
 
 
-class Entity(Arguments):
+class Entity(InWorkspace):
     name: Words
+    """A capitalised name that facts use, in any case; at most {MAX_NAME_BYTES}."""
 
 
 @operation(Entity, {"name": NAME})
 def entity(context: Context, given: Entity) -> Result:
-    """What facts say of a named person or thing, in both directions."""
-    node = graph.entity_id(given.name)
+    """What is said of a person or thing, with up to {MAX_ENTITY_FACTS} facts that name it."""
     with context.database.read() as db:
+        node = graph.entity_id(given.name, given.where)
+        if not graph.exists(db, node, None):
+            node = graph.entity_id(bare_name(given.name), given.where)
+        mentions, mentions_cut = _mentions(context, db, node)
         outward, outward_cut = _relations(context, db, node, "source")
         inward, inward_cut = _relations(context, db, node, "target")
         return {
-            "found": graph.exists(db, node),
+            "found": graph.exists(db, node, None),
             "relations": outward,
             "relations_in": inward,
             "relations_truncated": outward_cut,
             "relations_in_truncated": inward_cut,
+            "facts": mentions,
+            "facts_truncated": mentions_cut,
         }
+
+
+def _mentions(context: Context, db: Connection, node: str) -> tuple[list[Result | None], bool]:
+    most, room = (
+        context.limits["MAX_ENTITY_FACTS"],
+        int(context.limits["DEFAULT_BODY_BUDGET_CHARS"]),
+    )
+    rows, found = graph.mentions(db, node, most + 1), []
+    for fact_id, chars in rows[:most]:
+        if chars <= room:
+            room -= chars
+            found.append(facts.get(db, fact_id))
+    return found, len(found) < len(rows)
 
 
 def _relations(

@@ -1,12 +1,28 @@
-"""Importing JSON Lines of ``remember`` arguments, batch by batch."""
+"""Importing JSON Lines, batch by batch: arguments of ``remember``, or the records of an export."""
 
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
 
 from demo_app.errors import Problem
-from demo_app.operations.base import Context, Result
-from demo_app.operations.remember import Remember, check_caps, put, queue_for_worker, remember
+from demo_app.operations.base import Context, Result, parse
+from demo_app.operations.compile import as_source
+from demo_app.operations.exporting import VERSION, Dated, FactRecord, LinkRecord, SourceRecord
+from demo_app.operations.remember import as_fact, put, queue_for_worker, require_node
+from demo_app.store import graph, sources
+from demo_app.store.database import Connection
 from limits_middleware import Batch, LimitExceeded
+
+
+class _Record(NamedTuple):
+    line: int
+    offset: int
+    counted_as: str
+    write: Callable[[Connection], Any]
+    """It raises Problem before it has changed anything. For a fact, it returns what put() does."""
 
 
 class Import:
@@ -15,11 +31,12 @@ class Import:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._skipped: list[tuple[int, str]] = []
-        self._imported = self._skipped_count = self._next_offset = 0
+        self._counts = Counter[str]()
+        self._skipped_count = self._next_offset = 0
 
     def result(self) -> Result:
         return {
-            "imported": self._imported,
+            **{name: self._counts[name] for name in ("imported", "links", "sources")},
             "skipped": [{"line": line, "reason": reason} for line, reason in self._skipped],
             "skipped_count": self._skipped_count,
             "next_offset": self._next_offset,
@@ -29,8 +46,14 @@ class Import:
         skipped = {line.line: line.reason for line in batch.skipped}
         records = []
         for line, offset, event in zip(batch.lines, batch.offsets, batch.events, strict=True):
+            if isinstance(event, dict) and event.get("type") == "export":
+                if event.get("version") != VERSION:
+                    raise Problem(
+                        422, f"Line {line}: this release reads exports of version {VERSION}."
+                    )
+                continue
             try:
-                records.append((line, offset, self._parse(event)))
+                records.append(_Record(line, offset, *self._parse(event)))
             except (Problem, LimitExceeded) as error:
                 skipped[line] = str(error)
         try:
@@ -39,26 +62,51 @@ class Import:
             if error.refusal.status != 507:
                 raise
             for record in records:  # take what still fits, and stop at the first that doesn't
-                self._advance(record[1], {n: skipped.pop(n) for n in [*skipped] if n < record[0]})
+                self._advance(
+                    record.offset, {n: skipped.pop(n) for n in [*skipped] if n < record.line}
+                )
                 self._write([record], skipped)
         self._advance(batch.next_offset, skipped)
 
-    def _parse(self, event: Any) -> Remember:
-        given = remember.parse(event)
-        check_caps(self._context, given)
-        return given
+    def _parse(self, event: Any) -> tuple[str, Callable[[Connection], Any]]:
+        match event:
+            case {"type": "link"}:
+                return "links", partial(_put_link, parse(LinkRecord, event))
+            case {"type": "source"}:
+                kept = parse(SourceRecord, event)
+                source = as_source(kept.text, kept.metadata, kept.media, kept.where)
+                return "sources", partial(sources.put, source=source, **self._times(kept, None))
+        given = parse(FactRecord, event)
+        fact = as_fact(self._context, given)
+        times: dict[str, Any] = self._times(given, fact.expires_at)
+        return "imported", partial(put, fact=fact._replace(**times), links=given.links)
 
-    def _write(self, records: Sequence[tuple[int, int, Remember]], skipped: dict[int, str]) -> None:
-        ids, failed = [], {}
+    def _times(self, given: Dated, expires_at: float | None) -> dict[str, Any]:
+        def seconds(moment: datetime | None) -> float | None:
+            return moment.timestamp() if moment else None
+
+        now, expires_at = time.time(), seconds(given.expires_at) or expires_at
+        self._context.expiry(None if expires_at is None else int(expires_at - now))
+        is_dated = "stored_at" in given.model_fields_set
+        return {
+            "stored_at": seconds(given.stored_at) if is_dated else now,
+            "expires_at": expires_at,
+        }
+
+    def _write(self, records: Sequence[_Record], skipped: dict[int, str]) -> None:
+        ids, counts, failed = [], Counter[str](), {}
         with self._context.database.write() as db:
-            for line, _, given in records:
+            for record in records:
                 try:
-                    ids.append(put(db, given))
+                    written = record.write(db)
                 except Problem as problem:
-                    failed[line] = problem.detail
+                    failed[record.line] = problem.detail
+                else:
+                    counts[record.counted_as] += 1
+                    ids += [written[0]] if record.counted_as == "imported" else []
             queue_for_worker(self._context, db, ids)
         self._context.new_facts.set()
-        self._imported += len(ids)
+        self._counts += counts
         skipped |= failed
 
     def _advance(self, offset: int, skipped: dict[int, str]) -> None:
@@ -66,3 +114,14 @@ class Import:
         self._skipped += sorted(skipped.items())[:room]
         self._skipped_count += len(skipped)
         self._next_offset = offset
+
+
+def _put_link(link: LinkRecord, db: Connection) -> None:
+    ends = {"from": (link.source, link.from_entity), "to": (link.to, link.to_entity)}
+    for place, (node, name) in ends.items():
+        if name is None or node != graph.entity_id(name, link.where):
+            require_node(db, node, link.where, place)
+    for node, name in ends.values():
+        if name is not None and node == graph.entity_id(name, link.where):
+            graph.add_entity(db, name, link.where)
+    graph.add_edge(db, graph.Edge(link.source, link.to, link.relation))

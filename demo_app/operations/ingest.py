@@ -5,10 +5,15 @@ import stat
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
+
+import orjson
 
 from demo_app.errors import Problem
-from demo_app.operations.base import Context
+from demo_app.operations.base import Context, Result
+from limits_middleware import Refusal
+
+_READ_SIZE = 2**20
 
 
 def read_files(context: Context, paths: Mapping[str, str], cap: str) -> dict[str, str]:
@@ -23,7 +28,65 @@ def read_files(context: Context, paths: Mapping[str, str], cap: str) -> dict[str
             contents[at] = file.read(context.limits[cap] + 1)
             # Again by what was read, since a file can grow.
             _check_sizes(context, {at: len(data) for at, data in contents.items()}, cap)
-    return {at: _decode(data, at) for at, data in contents.items()}
+    return {at: _decode(contents.pop(at), at) for at in paths}
+
+
+class Lines(NamedTuple):
+    text: str
+    end: int
+    has_more: bool
+    skipped: list[Result]
+
+
+def read_lines(context: Context, path: str, offset: int) -> Lines:
+    """One batch of whole lines. A line that is too long, or not text, is stepped over."""
+    table = context.limits
+    room = min(table["MAX_BATCH_BYTES"], table["MAX_TRANSCRIPT_BYTES"])
+    cap, lines, skipped = min(table["MAX_JSONL_LINE_BYTES"], room), [], list[Result]()
+    with _open(context, path, "/path") as file:
+        _go_to_a_line(file, offset)
+        size, has_more = 0, True
+        for _ in range(table["MAX_BATCH_EVENTS"]):
+            line = rest = file.readline(cap + len(b"\r\n"))
+            while rest and not rest.endswith(b"\n"):
+                rest = file.readline(_READ_SIZE)
+            is_too_long = len(line.removesuffix(b"\n").removesuffix(b"\r")) > cap
+            if not line or (not rest and not is_too_long and _is_unfinished(line)):
+                has_more = False
+                break
+            if not is_too_long and size and size + len(line) > room:
+                break
+            try:
+                if is_too_long:
+                    raise Problem(413, Refusal.over(cap, subject="The line").detail)
+                lines.append(_decode(line, "/path"))
+                size += len(line)
+            except Problem as problem:
+                reason = problem.detail if is_too_long else "The line is not UTF-8 text."
+                skipped.append({"offset": offset, "bytes": file.tell() - offset, "reason": reason})
+            offset = file.tell()
+        has_more = has_more and offset < os.fstat(file.fileno()).st_size
+    return Lines("".join(lines), offset, has_more, skipped)
+
+
+def _go_to_a_line(file: BinaryIO, offset: int) -> None:
+    if b"\0" in file.read(4):
+        raise Problem(422, "path: the file is not UTF-8 text.")
+    if offset > (size := os.fstat(file.fileno()).st_size):
+        raise Problem(422, f"offset: the file has only {size} bytes.")
+    file.seek(max(offset - 1, 0))
+    # A last line may have been read before its line end was written.
+    if 0 < offset < size and not {*file.read(2)} & {*b"\r\n"}:
+        raise Problem(422, "offset: no line starts there. Give 0, or a next_offset.")
+    file.seek(offset)
+
+
+def _is_unfinished(last_line: bytes) -> bool:
+    """A record that an agent is still writing is left for the next call."""
+    try:
+        return last_line.startswith(b"{") and orjson.loads(last_line) is None
+    except orjson.JSONDecodeError:
+        return True
 
 
 def _check_sizes(context: Context, sizes: Mapping[str, int], cap: str) -> None:

@@ -1,9 +1,11 @@
-"""Plain rules for English text: sentences, query terms, names and statements."""
+"""Plain rules for text: query terms in any script; sentences, names and statements in English."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
+
+from demo_app.store.words import HAN_AND_HANGUL, KANA, THAI_AND_ITS_KIN, plain
 
 _FUNCTION_WORDS = frozenset(
     """a about after all also am an and any are as at be because been before but by can could did do
@@ -12,6 +14,19 @@ _FUNCTION_WORDS = frozenset(
     where which who whom why will with would you your""".split()  # noqa: SIM905
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])[ \t]+|(?<=[。！？])|[\r\n\u2028\u2029]+")
+_TITLES = frozenset(("dr", "mr", "mrs", "ms", "prof", "st", "mt"))
+_MONTHS = frozenset("jan feb mar apr jun jul aug sep sept oct nov dec".split())  # noqa: SIM905
+_SHORTENED = frozenset("inc ltd co corp jr sr etc no fig approx dept a.m p.m ph.d".split())  # noqa: SIM905
+_LAST_WORD = re.compile(r"(?<![\w.])([A-Za-z][A-Za-z.]*)\.\Z")
+_NEXT_WORD = re.compile(r"[(\"']?(\w{1,12})")
+_INITIALS = re.compile(r"[A-Z](?:\.[A-Z])*")
+_JOINED = HAN_AND_HANGUL + KANA + THAI_AND_ITS_KIN
+_TERM = re.compile(rf"((?:\w(?<![{_JOINED}])|[^\x00-\x7f{_JOINED}])+)|([{_JOINED}]+)")
+# Overlapping, and longer where a script has few characters.
+_PIECE = re.compile(
+    rf"(?=([{THAI_AND_ITS_KIN}]{{4}}|[{KANA}]{{3}}|[{HAN_AND_HANGUL}].|.[{HAN_AND_HANGUL}]))"
+)
+_LONGEST_JOINED_WORD = 24
 _WORD = re.compile(r"\w+(?:-\w+)*|[^\w\s]")
 _LONGEST_VERB_PHRASE = 3  # "is part of"
 
@@ -22,24 +37,54 @@ class Terms(NamedTuple):
 
 
 def sentences(text: str) -> list[str]:
-    return [
-        part
-        for found in _SENTENCE_END.split(text.removeprefix("\ufeff"))
-        if (part := found.strip())
-    ]
+    text, start, parts = text.removeprefix("\ufeff"), 0, []
+    for gap in _SENTENCE_END.finditer(text):
+        if not _is_after_an_abbreviation(text, gap):
+            parts.append(text[start : gap.start()])
+            start = gap.end()
+    return [part for found in (*parts, text[start:]) if (part := found.strip())]
 
 
-def terms(query: str, count: int) -> Terms:
-    """A query's distinct words. Function words count only if it has no others."""
-    words = list(dict.fromkeys(re.findall(r"[\w\u0300-\u036f]+", query.lower())))
-    words = [word for word in words if word not in _FUNCTION_WORDS] or words
-    return Terms(words[:count], len(words) > count)
+def _is_after_an_abbreviation(text: str, gap: re.Match[str]) -> bool:
+    last = _LAST_WORD.search(text, max(gap.start() - 12, 0), gap.start())
+    following = _NEXT_WORD.match(text, gap.end())
+    if not last or not following or not gap[0].startswith((" ", "\t")):
+        return False
+    word, next_word = last[1].lower(), following[1]
+    if word in _TITLES or word in ("e.g", "i.e", "vs", "cf"):
+        return True
+    if _INITIALS.fullmatch(last[1]):  # "J. Smith" goes on, and "plan B. It works" doesn't
+        return not (next_word[0].isupper() and next_word.lower() in _FUNCTION_WORDS)
+    return (word in _SHORTENED or word in _MONTHS) and not next_word[0].isupper()
+
+
+def terms(query: str, count: int, is_known: Callable[[str], bool] = lambda term: False) -> Terms:
+    """A query's distinct words. Function words count only if it has no others.
+
+    A run of a script without spaces is one word if it ``is_known``. Otherwise it may be a whole
+    question, so each few characters of it are a word.
+    """
+    words: dict[str, None] = {}
+    for word, joined in _TERM.findall(plain(query).lower()):
+        may_be_one = len(words) <= count and len(joined) <= _LONGEST_JOINED_WORD
+        if word or (may_be_one and joined not in words and is_known(joined)):
+            words[word or joined] = None
+        elif joined not in words:
+            words |= dict.fromkeys(_PIECE.findall(joined) or [joined])
+    kept = [word for word in words if word not in _FUNCTION_WORDS] or [*words]
+    return Terms(kept[:count], len(kept) > count)
+
+
+def bare_name(name: str) -> str:
+    """ "Dr. Smith" and "Acme Inc." as the graph has them."""
+    return " ".join(word for word in name.replace(".", " ").split() if word.lower() not in _TITLES)
 
 
 def names_and_statements(text: str) -> Iterator[str | tuple[str, str, str]]:
     """Each run of capitalised words, and each ``Subject verb Object`` after both of its names."""
     for sentence in sentences(text):
-        words = _WORD.findall(sentence)
+        words = _WORD.findall(sentence.replace(". ", " "))  # such a stop ends an abbreviation
+        words = [word for word in words if word.lower() not in _TITLES]
         spans: list[tuple[int, int]] = []
         for index, word in enumerate(words):
             if word[0].isupper() and word.lower() not in _FUNCTION_WORDS:

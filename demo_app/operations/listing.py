@@ -1,60 +1,96 @@
-"""Listing memories page by page, with sealed cursors."""
+"""Listing memories and sources page by page, with sealed cursors."""
 
 import os
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from pydantic import Field
 
 from demo_app.errors import Problem
 from demo_app.operations.base import (
     LIMIT,
     METADATA,
-    Arguments,
     Context,
+    InWorkspace,
     Metadata,
+    Positive,
     Result,
     Text,
-    Whole,
     operation,
 )
-from demo_app.store import facts
+from demo_app.store import facts, sources
+from demo_app.store.database import Connection
+from demo_app.store.facts import Among
 from demo_app.store.filters import canonical
+from demo_app.store.ids import DEFAULT_WORKSPACE
 from limits_middleware import Rule, limits
 
 _NONCE_BYTES = 12
+_RULES = {"limit": LIMIT, "cursor": Rule(max_bytes=limits.MAX_CURSOR_BYTES)}
 
 
-class ListMemories(Arguments):
-    limit: Whole | None = Field(default=None, gt=0)
-    filter: Metadata | None = None
+class Listing(InWorkspace):
+    limit: Positive | None = None
+    """Left out, it is {DEFAULT_LIST_LIMIT}. It is clamped to {MAX_RECALL_LIMIT}."""
     cursor: Text | None = None
+    """The next_cursor of the page before; at most {MAX_CURSOR_BYTES}."""
 
 
-@operation(
-    ListMemories,
-    {"limit": LIMIT, "filter": METADATA, "cursor": Rule(max_bytes=limits.MAX_CURSOR_BYTES)},
-)
+class ListMemories(Listing):
+    filter: Metadata | None = None
+    """An exact match on metadata; at most {MAX_METADATA_BYTES} as JSON."""
+
+
+@operation(ListMemories, _RULES | {"filter": METADATA})
 def list_memories(context: Context, given: ListMemories) -> Result:
     """List memories, oldest first. Pass next_cursor, with the same filter, for the next page."""
+    among = Among(given.where, given.filter)
+    query = canonical(given.filter or {})
+    found, cursor = _page(
+        context, given, query, lambda db, at, n: facts.listed(db, at, among, n), facts.get
+    )
+    return {"memories": found, "next_cursor": cursor}
+
+
+@operation(Listing, _RULES)
+def list_sources(context: Context, given: Listing) -> Result:
+    """List what compiling has stored, oldest first. Pass next_cursor for the next page."""
+    found, cursor = _page(
+        context,
+        given,
+        b"sources",
+        lambda db, at, n: sources.listed(db, at, given.where, n),
+        sources.summary,
+    )
+    return {"sources": found, "next_cursor": cursor}
+
+
+def _page(
+    context: Context,
+    given: Listing,
+    query: bytes,
+    listed: Callable[[Connection, int, int], list[tuple[int, str, int]]],
+    get: Callable[[Connection, str], Result | None],
+) -> tuple[list[Result | None], str | None]:
+    """A cursor is good only for its ``query`` and workspace."""
     # The key is in the store, so a cursor works on every worker and on no other store.
-    cipher, query = AESGCM(context.database.cursor_key), canonical(given.filter or {})
+    cipher = AESGCM(context.database.cursor_key)
+    query += b"" if given.where == DEFAULT_WORKSPACE else given.where.encode()
     position = _open(cipher, query, given.cursor) if given.cursor else 0
     count = given.limit or min(
         context.limits["DEFAULT_LIST_LIMIT"], context.limits["MAX_RECALL_LIMIT"]
     )
-    memories: list[Result | None] = []
+    found: list[Result | None] = []
     room = int(context.limits["MAX_PAGE_BYTES"])
     with context.database.read() as db:
-        rows = facts.listed(db, position, given.filter, count + 1)
-        for at, fact_id, size in rows[:count]:
-            if (room := room - size) < 0 and memories:
+        rows = listed(db, position, count + 1)
+        for at, key, size in rows[:count]:
+            if (room := room - size) < 0 and found:
                 break
-            memories.append(facts.get(db, fact_id))
+            found.append(get(db, key))
             position = at
-    more = len(memories) < len(rows)
-    return {"memories": memories, "next_cursor": _seal(cipher, query, position) if more else None}
+    return found, _seal(cipher, query, position) if len(found) < len(rows) else None
 
 
 def _seal(cipher: AESGCM, query: bytes, position: int) -> str:
@@ -71,4 +107,4 @@ def _open(cipher: AESGCM, query: bytes, cursor: str) -> int:
             )
     except (ValueError, InvalidTag):
         pass
-    raise Problem(422, "cursor: it was altered, or is from another filter or store.")
+    raise Problem(422, "cursor: it was altered, or is from another filter, workspace or store.")

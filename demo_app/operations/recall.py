@@ -5,7 +5,6 @@ from itertools import islice
 from typing import Any
 
 import orjson
-from pydantic import Field
 
 from demo_app.errors import Problem
 from demo_app.operations.base import (
@@ -13,9 +12,10 @@ from demo_app.operations.base import (
     LIMIT,
     METADATA,
     QUERY,
-    Arguments,
     Context,
+    InWorkspace,
     Metadata,
+    Positive,
     Result,
     Whole,
     Words,
@@ -25,7 +25,7 @@ from demo_app.operations.search import search
 from demo_app.operations.walk import walk
 from demo_app.store import facts, graph
 from demo_app.store.database import Connection
-from demo_app.store.facts import Hit
+from demo_app.store.facts import Among, Hit
 
 # Each budget's default, and the most that it may be.
 BUDGETS = {
@@ -38,25 +38,37 @@ _FADE_PER_HOP = 0.5
 _RULES = {"query": QUERY, "limit": LIMIT, "filter": METADATA}
 
 
-class Recall(Arguments):
+class Recall(InWorkspace):
     query: Words
-    limit: Whole | None = Field(default=None, gt=0)
-    offset: Whole = Field(default=0, ge=0)
+    """Words to look for, in any script; at most {MAX_QUERY_CHARS}."""
+    limit: Positive | None = None
+    """Left out, it is {DEFAULT_RECALL_LIMIT}. It is clamped to {MAX_RECALL_LIMIT}."""
+    offset: Whole = 0
+    """The next_offset of the page before."""
     filter: Metadata | None = None
-    body_budget: Whole | None = Field(default=None, gt=0)
-    relation_budget: Whole | None = Field(default=None, gt=0)
-    relation_edge_cap: Whole | None = Field(default=None, gt=0)
+    """An exact match on metadata; at most {MAX_METADATA_BYTES} as JSON."""
+    body_budget: Positive | None = None
+    """For the memories' text: {DEFAULT_BODY_BUDGET_CHARS}, or up to {MAX_BODY_BUDGET_CHARS}."""
+    relation_budget: Positive | None = None
+    """For their links: {DEFAULT_RELATION_BUDGET_CHARS}, or up to {MAX_RELATION_BUDGET_CHARS}."""
+    relation_edge_cap: Positive | None = None
+    """The most links to deliver: {DEFAULT_RELATION_EDGE_CAP}, or up to {MAX_RELATION_EDGE_CAP}."""
+
+    @property
+    def among(self) -> Among:
+        return Among(self.where, self.filter)
 
 
 class RecallFused(Recall):
-    hops: Whole | None = Field(default=None, ge=0)
+    hops: Whole | None = None
+    """How far to walk. Left out, it is {DEFAULT_WHY_HOPS}. It is clamped to {MAX_WHY_HOPS}."""
 
 
 @operation(Recall, _RULES)
 def recall(context: Context, given: Recall) -> Result:
-    """Find the memories that best match a query. filter is an exact match on metadata."""
+    """Find the memories that best match a query. Read those under omitted with retrieve_source."""
     with context.database.read() as db:
-        found, cut = search(context, db, given.query, given.filter, _needed(context, given))
+        found, cut = search(context, db, given.query, given.among, _needed(context, given))
         return _deliver(context, db, given, found) | {"query_truncated": cut}
 
 
@@ -67,13 +79,13 @@ def recall_fused(context: Context, given: RecallFused) -> Result:
     hops = context.limits["DEFAULT_WHY_HOPS"] if given.hops is None else given.hops
     with context.database.read() as db:
         needed = max(_needed(context, given), seed_count)
-        found, cut = search(context, db, given.query, given.filter, needed)
+        found, cut = search(context, db, given.query, given.among, needed)
         seeds = {hit.id: hit.score for hit in found[:seed_count]}
         walked = walk(context, db, list(seeds), hops)
         faded = (
             (node, seeds[seed] * _FADE_PER_HOP**hop) for node, (hop, seed) in walked.nodes.items()
         )
-        fused = _best_of([*found, *facts.hits(db, faded, given.filter)])
+        fused = _best_of([*found, *facts.hits(db, faded, given.among)])
         flags = {"query_truncated": cut, "truncated": walked.truncated}
         return _deliver(context, db, given, fused) | flags
 

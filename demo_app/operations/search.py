@@ -2,28 +2,31 @@
 
 from collections import Counter
 from itertools import islice
-from typing import Any
 
 from demo_app.operations.base import Context
 from demo_app.operations.language import terms
 from demo_app.store import facts
 from demo_app.store.database import Connection
-from demo_app.store.facts import Hit
+from demo_app.store.facts import Among, Hit
 
 _RANK_DAMPING = 60  # the usual constant of reciprocal rank fusion
 
 
 def search(
-    context: Context, db: Connection, query: str, wanted: dict[str, Any] | None, count: int
+    context: Context, db: Connection, query: str, among: Among, count: int
 ) -> tuple[list[Hit], bool]:
     """The best ``count`` facts, and whether the query had too many words to use them all."""
-    words, truncated = terms(query, context.limits["MAX_QUERY_TERMS"])
+    words, truncated = terms(
+        query,
+        context.limits["MAX_QUERY_TERMS"],
+        lambda term: facts.has_term(db, term, among.workspace),
+    )
     if context.meaning is None:
-        return facts.search(db, words, wanted, count), truncated
+        return facts.search(db, words, among, count), truncated
     # Fuse to a fixed depth, so that the order doesn't change from page to page.
     depth = context.limits["MAX_RECALL_LIMIT"]
-    by_words = facts.search(db, words, wanted, max(count, depth))
-    near = facts.hits(db, context.meaning.nearest(db, query), wanted)
+    by_words = facts.search(db, words, among, max(count, depth))
+    near = facts.hits(db, context.meaning.nearest(db, query), among)
     by_meaning = {hit.id: hit for hit in islice(near, min(max(count, depth), 2**31))}
     scores: Counter[str] = Counter()
     for ranking in (by_meaning, [hit.id for hit in by_words]):

@@ -1,81 +1,96 @@
 """Compiling a conversation, which is first cut into segments that fit the fragment caps."""
 
-import re
+from array import array
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import pairwise
 from typing import Self
 
-import orjson
 from pydantic import model_validator
 
-from demo_app.operations.base import NAME, Context, Result, Text, Words, operation
-from demo_app.operations.compile import COMPILE_RULES, Compile, fill
-from demo_app.operations.ingest import read_files
+from demo_app.operations.base import Context, Result, Text, Whole, Words, operation
+from demo_app.operations.fitting import COMPILE_RULES, Compile, fill
+from demo_app.operations.ingest import read_files, read_lines
+from demo_app.operations.turns import turns
 from demo_app.store.sources import Source
 from limits_middleware import Rule, limits
 
-_TURN_START = re.compile(r"^(?=(?:user|assistant|system|tool):)", re.IGNORECASE | re.MULTILINE)
+_SHORT_TURN = 200  # bytes; "yes" means something new each time
+_SKIPS_IN_BRIEF = 3
 
 
 class CompileTranscript(Compile):
     transcript: Text | None = None
+    """At most {MAX_TRANSCRIPT_BYTES}."""
     path: Words | None = None
+    """In place of transcript: up to {MAX_NAME_BYTES} that name a file under an ingest root."""
+    offset: Whole | None = None
+    """Read a file of any size in batches: 0 at first, and then each next_offset."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if (self.transcript is None) == (self.path is None):
             raise ValueError("give either transcript or path")
+        if self.offset is not None and self.path is None:
+            raise ValueError("offset is for a path")
         return self
 
 
 @operation(
     CompileTranscript,
-    COMPILE_RULES | {"transcript": Rule(max_bytes=limits.MAX_TRANSCRIPT_BYTES), "path": NAME},
+    COMPILE_RULES
+    | {
+        "transcript": Rule(max_bytes=limits.MAX_TRANSCRIPT_BYTES, cost=limits.TRANSCRIPT_COST),
+        "path": Rule(max_bytes=limits.MAX_NAME_BYTES, cost=limits.TRANSCRIPT_COST),
+    },
+    "adds",
     max_body=limits.MAX_COMPILE_BODY_BYTES,
 )
 def compile_transcript(context: Context, given: CompileTranscript) -> Result:
-    """As compile_context, for JSON Lines of role and content, or User: and Assistant: turns."""
-    text = given.transcript or ""
-    if given.path is not None:
-        text = read_files(context, {"/path": given.path}, "MAX_TRANSCRIPT_BYTES")["/path"]
+    """As compile_context, for a coding agent's JSON Lines, or User: and Assistant: turns.
+    The last turn is taken first. Give offset for a file over {MAX_TRANSCRIPT_BYTES}."""
+    text, result = _read(context, given)
     segments = _segments(context, text.removeprefix("\ufeff").replace("\r\n", "\n"))
+    del text
     context.require(len(segments), "MAX_FRAGMENTS", "/path" if given.path else "/transcript")
-    pieces = [Source(segment.decode()) for segment in segments]
-    return {
-        "context": fill(context, given, pieces, [0] * len(pieces)),
-        "segments": [{"index": index, "bytes": len(part)} for index, part in enumerate(segments)],
+    pieces = [Source(segment.decode(), workspace=given.where) for segment in segments]
+    last = len(pieces) - 1
+    repeatable = {last} | {i for i, part in enumerate(segments) if len(part) <= _SHORT_TURN}
+    priorities = [index == last for index in range(len(pieces))]
+    if not given.brief:
+        result["segments"] = [{"index": i, "bytes": len(part)} for i, part in enumerate(segments)]
+    return {"context": fill(context, given, pieces, priorities, repeatable), **result}
+
+
+def _read(context: Context, given: CompileTranscript) -> tuple[str, Result]:
+    if given.path is None:
+        return given.transcript or "", {}
+    if given.offset is None:
+        return read_files(context, {"/path": given.path}, "MAX_TRANSCRIPT_BYTES")["/path"], {}
+    batch = read_lines(context, given.path, given.offset)
+    listed = _SKIPS_IN_BRIEF if given.brief else context.limits["MAX_IMPORT_SKIPS"]
+    return batch.text, {
+        "next_offset": batch.end if batch.has_more else None,
+        "end_offset": batch.end,
+        "skipped": batch.skipped[:listed],
+        "skipped_count": len(batch.skipped),
     }
 
 
 def _segments(context: Context, text: str) -> list[bytes]:
     cap, most = context.limits["MAX_FRAGMENT_BYTES"], context.limits["MAX_FRAGMENTS"]
-    parts = [part for turn in _turns(text) for part in _cut(turn.encode(), cap)]
-    if len(parts) <= most:
-        return parts
-    # Any two neighbours end up larger than this together, so there can't be too many.
-    size = min(2 * sum(len(part) + 1 for part in parts) // max(most - 1, 1) + 1, cap)
-    merged = [bytearray(parts[0])]
-    for part in parts[1:]:
-        if len(merged[-1]) + 1 + len(part) <= size:
-            merged[-1] += b"\n" + part
-        else:
-            merged.append(bytearray(part))
-    return [bytes(segment) for segment in merged]
-
-
-def _turns(text: str) -> Iterator[str]:
-    is_json_lines = text.lstrip().startswith("{")
-    turns = map(_json_turn, text.split("\n")) if is_json_lines else _TURN_START.split(text)
-    return (turn.strip() for turn in turns if turn and not turn.isspace())
-
-
-def _json_turn(line: str) -> str:
-    """A line that is anything more than a role and its text is kept as it is."""
-    with suppress(orjson.JSONDecodeError):
-        match orjson.loads(line):
-            case {"role": str(role), "content": str(content), **rest} if not rest:
-                return f"{role.capitalize()}: {content}"
-    return line
+    # One buffer and its ends, since a million tiny turns would be dear as objects.
+    said, ends = bytearray(), array("Q", [0])
+    for part in (part for turn in turns(text) for part in _cut(turn.encode(), cap)):
+        said += part + b"\n"
+        ends.append(len(said))
+    if len(ends) - 1 > most:
+        # Any two neighbours end up larger than this together, so there can't be too many.
+        size, merged = min(2 * len(said) // max(most - 2, 1) + 1, cap), array("Q", [0])
+        for start, end in pairwise(ends[:-1]):
+            if end - 1 - merged[-1] > size and start > merged[-1]:
+                merged.append(start)
+        ends = merged + ends[-2:]  # the last turn stays by itself
+    return [bytes(said[start : end - 1]) for start, end in pairwise(ends)]
 
 
 def _cut(turn: bytes, cap: int) -> Iterator[bytes]:

@@ -2,17 +2,20 @@
 
 import logging
 import threading
+import time
 
 from demo_app.errors import Problem
 from demo_app.operations.base import Context
 from demo_app.operations.language import names_and_statements
-from demo_app.store import graph, vectors
+from demo_app.store import enrichment, graph, vectors
+from demo_app.store.database import read_state
 from limits_middleware import LimitExceeded
 
 logger = logging.getLogger("demo_app")
 
 _POLL_SECONDS = 1  # for what other processes queued, or left behind
-_EMBED_AT_ONCE = 16
+_EMBED_AT_ONCE, _CATCH_UP_AT_ONCE = 16, 64
+_IDLE_SECONDS = 0.5
 
 
 class Worker(threading.Thread):
@@ -20,7 +23,9 @@ class Worker(threading.Thread):
         super().__init__(name="autograph", daemon=True)
         self._context = context
         self._stopping = False
-        self._embedded_to = 0
+        self._embedded_to, self._logged_at = 0, 0.0
+        with context.database.read() as db:
+            self._dropped = read_state(db).autograph_dropped
 
     def stop(self) -> None:
         self._stopping = True
@@ -31,29 +36,43 @@ class Worker(threading.Thread):
         while not self._stopping:
             self._context.new_facts.clear()
             try:
-                busy = self._enrich_queued() | self._embed_some()
+                busy = self._enrich_some() | self._embed_some()
             except Problem as problem:  # the work stays queued
                 logger.error("background work failed: %s", problem.detail)
                 busy = False
             if not busy and not self._stopping:
                 self._context.new_facts.wait(_POLL_SECONDS)
 
-    def _enrich_queued(self) -> bool:
+    def _enrich_some(self) -> bool:
+        """The queue comes first. The backlog is for when no caller is writing."""
         database = self._context.database
         with database.read() as db:
-            found = {fact: self._read(graph.label(db, fact) or "") for fact in graph.queued(db)}
+            self._log_drops(read_state(db).autograph_dropped)
+            waiting = enrichment.queued(db)
+            if not waiting and time.monotonic() - database.written_at > _IDLE_SECONDS:
+                waiting = enrichment.behind(db, _CATCH_UP_AT_ONCE)
+            found = {fact: self._read(graph.label(db, fact) or "") for fact in waiting}
         if not found:
             return False
         try:
             with database.write(own=True) as db:
                 for fact, (names, statements, cut) in found.items():
-                    if graph.dequeue(db, fact, cut=cut):
+                    if enrichment.take(db, fact, cut=cut):
                         graph.tie(db, fact, names, statements)
-        except LimitExceeded:  # the store is full
+        except LimitExceeded:  # the store is full, until something is forgotten
             with database.write(own=True) as db:
-                for fact in found:
-                    graph.dequeue(db, fact, dropped=True)
+                enrichment.drop(db, found)
+            return False
         return True
+
+    def _log_drops(self, dropped: int) -> None:
+        if dropped > self._dropped and time.monotonic() - self._logged_at > _POLL_SECONDS:
+            count, self._dropped, self._logged_at = (
+                dropped - self._dropped,
+                dropped,
+                time.monotonic(),
+            )
+            logger.warning("%d enrichments were dropped; they will be caught up when idle", count)
 
     def _read(self, text: str) -> tuple[list[str], list[tuple[str, str, str]], bool]:
         """The edges of one fact, within the caps on a caller's links; and whether that cut any."""

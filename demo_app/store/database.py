@@ -1,31 +1,31 @@
 """Connections and transactions. Every call blocks, so the web layer makes them from threads."""
 
-import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from demo_app.errors import Problem, StartupError
+from demo_app.errors import Problem
+from demo_app.store import file
 from demo_app.store.filters import has_metadata
 from limits_middleware import Limit, LimitExceeded, Refusal
 
 Connection: TypeAlias = sqlite3.Connection
 
-SCHEMA_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"LMem")
 _LOCK_WAIT_SECONDS = 30  # for another worker's write
 _IDLE_READERS = 4
+_EXPIRED = [f"FROM {table} WHERE expires_at <= :now" for table in ("facts", "sources")]
 
 
 class State(NamedTuple):
     facts: int
     bytes: int
+    sources: int
+    source_bytes: int
     autograph_dropped: int
     autograph_cut: int
 
@@ -40,15 +40,16 @@ class Database:
         self._readers: list[Connection] = []
         self._turn, self._count_lock = threading.Lock(), threading.Lock()
         self._writes = 0
+        self.written_at = 0.0
+        """When a caller of this process last wrote, by the monotonic clock."""
+        file.create_for_its_owner(path)
         try:
             with closing(self._connect()) as db:
-                _prepare(db, path)
+                file.prepare(db, path)
                 self.cursor_key: bytes = db.execute("SELECT cursor_key FROM state").fetchone()[0]
             self._writer = self._connect()
         except sqlite3.Error as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
-                raise _foreign(path) from None
-            raise StartupError(f"can't open {path}: {error}") from None
+            raise file.cannot_open(path, error) from None
 
     @property
     def pending_writes(self) -> int:
@@ -56,15 +57,15 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """One snapshot, in which no fact has expired."""
+        """One snapshot, in which nothing has expired."""
         with _explained():
             try:
                 db = self._readers.pop()
             except IndexError:
                 db = self._connect()
             try:
-                due = "SELECT 1 FROM facts WHERE expires_at <= ?"
-                if db.execute(due, (time.time(),)).fetchall():
+                due = " UNION ALL ".join(f"SELECT 1 {expired}" for expired in _EXPIRED)
+                if db.execute(f"{due} LIMIT 1", {"now": time.time()}).fetchall():
                     with self.write(own=True):
                         pass
                 db.execute("BEGIN")
@@ -83,7 +84,8 @@ class Database:
             db = self._writer
             db.execute("BEGIN IMMEDIATE")
             try:
-                db.execute("DELETE FROM facts WHERE expires_at <= ?", (time.time(),))
+                for expired in _EXPIRED:
+                    db.execute(f"DELETE {expired}", {"now": time.time()})
                 self._before = read_state(db)
                 yield db
                 self.check_quotas()
@@ -120,6 +122,7 @@ class Database:
         finally:
             with self._count_lock:
                 self._writes -= counted
+                self.written_at = self.written_at if own else time.monotonic()
 
     def check_quotas(self) -> None:
         """Inside a write. Only growth is refused, so a store over a lowered cap can be emptied."""
@@ -150,35 +153,3 @@ def _explained() -> Iterator[None]:
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN):
             raise Problem(503, f"The store is unavailable ({error}). Try again shortly.") from None
         raise
-
-
-def _prepare(db: Connection, path: Path) -> None:
-    """Create the schema in an empty file. Any other file is only read, until it proves ours."""
-
-    def is_empty() -> bool:
-        return not db.execute("SELECT 1 FROM sqlite_schema").fetchall()
-
-    if is_empty():
-        db.execute("BEGIN IMMEDIATE")
-        if is_empty():  # another worker may have been first
-            statement = ""
-            for line in files(__package__).joinpath("schema.sql").read_text().splitlines(True):
-                if sqlite3.complete_statement(statement := statement + line):
-                    db.execute(statement)
-                    statement = ""
-            db.execute("INSERT INTO state (cursor_key) VALUES (?)", (os.urandom(32),))
-            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
-        db.commit()
-    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-        raise _foreign(path)
-    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > SCHEMA_VERSION:
-        raise StartupError(
-            f"{path} has schema version {version}, and this release reads up to"
-            f" {SCHEMA_VERSION}. Upgrade limits-middleware."
-        )
-    db.execute("PRAGMA journal_mode = WAL").fetchall()
-
-
-def _foreign(path: Path) -> StartupError:
-    return StartupError(f"{path} is not a limits-demo database. Choose another file with --db.")

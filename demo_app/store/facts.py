@@ -1,7 +1,5 @@
 """Facts, and finding them by their words."""
 
-import hashlib
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +7,10 @@ import orjson
 
 from demo_app.store.database import Connection
 from demo_app.store.filters import canonical
+from demo_app.store.ids import DEFAULT_WORKSPACE, make_id, size_of, whereabouts
+from demo_app.store.words import for_the_index
+
+_NOT_DEFAULT = "elsewhere"
 
 
 class Hit(NamedTuple):
@@ -20,35 +22,46 @@ class Hit(NamedTuple):
     size: int
 
 
-def make_id(prefix: str, *parts: str | bytes) -> str:
-    """The same parts give the same id."""
-    digest = hashlib.sha256()
-    for part in parts:
-        data = part.encode() if isinstance(part, str) else part
-        digest.update(b"%d:" % len(data))
-        digest.update(data)
-    return prefix + digest.hexdigest()[:24]
+class Fact(NamedTuple):
+    text: str
+    workspace: str
+    metadata: dict[str, Any] | None = None
+    embed: bool = True
+    expires_at: float | None = None
+    stored_at: float | None = None
 
 
-def put(
-    db: Connection, text: str, metadata: dict[str, Any] | None, ttl_seconds: int | None, embed: bool
-) -> str:
-    """Remembering again renews the time to live, and replaces the metadata if some is given."""
-    fact_id, stored = make_id("f_", text), canonical(metadata or {})
-    expires_at = None if ttl_seconds is None else time.time() + ttl_seconds
-    size = len(text.encode()) + len(stored)
-    added = db.execute(
-        "INSERT INTO facts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        (fact_id, embed, expires_at, len(text), size, stored, text),
-    )
-    if added.rowcount:
-        db.execute("INSERT INTO words (rowid, content) VALUES (?, ?)", (added.lastrowid, text))
-        return fact_id
+class Among(NamedTuple):
+    """Which facts a caller means."""
+
+    workspace: str
+    metadata: dict[str, Any] | None = None
+
+
+def put(db: Connection, fact: Fact) -> tuple[str, bool]:
+    """Its id, and whether it is new.
+
+    Remembering again renews the time to live, and replaces the metadata if some is given.
+    """
+    text, workspace, indexed = fact.text, fact.workspace, for_the_index(fact.text)
+    fact_id, stored = make_id("f_", text, workspace=workspace), canonical(fact.metadata or {})
+    size = len(text.encode()) + len(stored) + size_of(workspace)
+    labels = "" if workspace == DEFAULT_WORKSPACE else f"{_NOT_DEFAULT} {_label(workspace)}"
+    small = (fact_id, workspace, fact.embed, fact.stored_at, fact.expires_at, len(text), size)
+    if db.execute(
+        "INSERT INTO facts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        (*small, stored, labels, text, None if indexed == text else indexed),
+    ).rowcount:
+        return fact_id, True
     renew = "UPDATE facts SET embed = max(embed, ?), expires_at = ? WHERE id = ?"
-    db.execute(renew, (embed, expires_at, fact_id))
-    if metadata is not None:
+    db.execute(renew, (fact.embed, fact.expires_at, fact_id))
+    if fact.metadata is not None:
         db.execute("UPDATE facts SET metadata = ?, size = ? WHERE id = ?", (stored, size, fact_id))
-    return fact_id
+    return fact_id, False
+
+
+def _label(workspace: str) -> str:
+    return make_id("w", workspace) + "0"  # a word that ends in a digit has no stem
 
 
 def delete(db: Connection, fact_id: str) -> bool:
@@ -56,46 +69,65 @@ def delete(db: Connection, fact_id: str) -> bool:
 
 
 def get(db: Connection, fact_id: str) -> dict[str, Any] | None:
-    row = db.execute("SELECT content, metadata FROM facts WHERE id = ?", (fact_id,)).fetchone()
-    return row and {"id": fact_id, "content": row[0], "metadata": orjson.loads(row[1])}
+    query = "SELECT content, metadata, workspace, stored_at, expires_at FROM facts WHERE id = ?"
+    if (row := db.execute(query, (fact_id,)).fetchone()) is None:
+        return None
+    return {
+        "id": fact_id,
+        "content": row[0],
+        "metadata": orjson.loads(row[1]),
+        **whereabouts(*row[2:]),
+    }
 
 
-def search(
-    db: Connection, terms: Sequence[str], wanted: dict[str, Any] | None, count: int
-) -> list[Hit]:
-    """The best facts that have any of the words. Each is quoted, so none is FTS syntax."""
+def _matching(terms: Sequence[str], workspace: str) -> str:
+    """Each term is quoted, so none is FTS syntax. The index itself tells the workspaces apart."""
+    quoted = " OR ".join('"{}"'.format(for_the_index(term).replace('"', '""')) for term in terms)
+    if workspace == DEFAULT_WORKSPACE:
+        return f"(text : ({quoted})) NOT labels : {_NOT_DEFAULT}"
+    return f"(text : ({quoted})) AND labels : {_label(workspace)}"
+
+
+def has_term(db: Connection, term: str, workspace: str) -> bool:
+    query = "SELECT 1 FROM words WHERE words MATCH ? LIMIT 1"
+    return db.execute(query, (_matching([term], workspace),)).fetchone() is not None
+
+
+def search(db: Connection, terms: Sequence[str], among: Among, count: int) -> list[Hit]:
+    """The best facts that have any of the words."""
     if not terms:
         return []
-    match = " OR ".join('"{}"'.format(term.replace('"', '""')) for term in terms)
     filtered = "AND (SELECT has_metadata(metadata, :wanted) FROM facts WHERE seq = words.rowid)"
     rows = db.execute(
         f"""SELECT id, score, chars, size FROM (
-                SELECT rowid AS seq, -bm25(words) AS score FROM words
-                WHERE words MATCH :match {filtered if wanted else ""}
+                SELECT rowid AS seq, -bm25(words, 1, 0) AS score FROM words
+                WHERE words MATCH :match {filtered if among.metadata else ""}
                 ORDER BY score DESC, seq LIMIT :count
             ) JOIN facts USING (seq) ORDER BY score DESC, seq""",
-        {"match": match, "wanted": canonical(wanted), "count": count},
+        {
+            "match": _matching(terms, among.workspace),
+            "wanted": canonical(among.metadata),
+            "count": count,
+        },
     )
     return [Hit(*row) for row in rows]
 
 
-def hits(
-    db: Connection, scored: Iterable[tuple[str, float]], wanted: dict[str, Any] | None
-) -> Iterator[Hit]:
-    """Those of the ids that are facts and pass the filter."""
-    query = "SELECT chars, size FROM facts WHERE id = ? AND has_metadata(metadata, ?)"
-    members = canonical(wanted or {})
+def hits(db: Connection, scored: Iterable[tuple[str, float]], among: Among) -> Iterator[Hit]:
+    """Those of the ids that are such facts."""
+    query = (
+        "SELECT chars, size FROM facts WHERE id = ? AND workspace = ? AND has_metadata(metadata, ?)"
+    )
+    members = canonical(among.metadata or {})
     for fact_id, score in scored:
-        if row := db.execute(query, (fact_id, members)).fetchone():
+        if row := db.execute(query, (fact_id, among.workspace, members)).fetchone():
             yield Hit(fact_id, score, *row)
 
 
-def listed(
-    db: Connection, after: int, wanted: dict[str, Any] | None, count: int
-) -> list[tuple[int, str, int]]:
+def listed(db: Connection, after: int, among: Among, count: int) -> list[tuple[int, str, int]]:
     """The position, id and size of facts in the order that they came."""
     return db.execute(
-        """SELECT seq, id, size FROM facts WHERE seq > ? AND has_metadata(metadata, ?)
-           ORDER BY seq LIMIT ?""",
-        (after, canonical(wanted or {}), count),
+        """SELECT seq, id, size FROM facts
+           WHERE workspace = ? AND seq > ? AND has_metadata(metadata, ?) ORDER BY seq LIMIT ?""",
+        (among.workspace, after, canonical(among.metadata or {}), count),
     ).fetchall()

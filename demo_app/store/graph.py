@@ -1,4 +1,4 @@
-"""Edges, entities, and the queue of facts that wait to be tied to them."""
+"""Edges and entities. An edge never leaves its workspace."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import orjson
 
 from demo_app.store.database import Connection
-from demo_app.store.facts import make_id
+from demo_app.store.ids import make_id
 
 Direction = Literal["source", "target"]
 """Which end of an edge the node is."""
@@ -21,8 +21,17 @@ class Edge(NamedTuple):
         return {"from": self.source, "to": self.target, "relation": self.relation}
 
 
-def entity_id(name: str) -> str:
-    return make_id("n_", " ".join(name.casefold().split()))
+def entity_id(name: str, workspace: str) -> str:
+    return make_id("n_", " ".join(name.casefold().split()), workspace=workspace)
+
+
+def add_entity(db: Connection, name: str, workspace: str) -> str:
+    """Give it an edge in the same transaction: it is removed with its last one."""
+    node = entity_id(name, workspace)
+    db.execute(
+        "INSERT INTO entities VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (node, workspace, name)
+    )
+    return node
 
 
 def label(db: Connection, node: str) -> str | None:
@@ -33,9 +42,25 @@ def label(db: Connection, node: str) -> str | None:
     return None if row is None else str(row[0])
 
 
-def exists(db: Connection, node: str) -> bool:
-    query = "SELECT 1 FROM facts WHERE id = :node UNION ALL SELECT 1 FROM entities WHERE id = :node"
-    return db.execute(query, {"node": node}).fetchone() is not None
+def workspace_of(db: Connection, anything: str) -> str | None:
+    """For the id of a fact, an entity, a source or an edge. None if nothing has it."""
+    row = db.execute(
+        """SELECT workspace FROM facts WHERE id = :id
+           UNION ALL SELECT workspace FROM entities WHERE id = :id
+           UNION ALL SELECT workspace FROM sources WHERE handle = :id""",
+        {"id": anything},
+    ).fetchone()
+    if row is None and (
+        edge := db.execute("SELECT source FROM edges WHERE id = ?", (anything,)).fetchone()
+    ):
+        return workspace_of(db, edge[0])
+    return None if row is None else str(row[0])
+
+
+def exists(db: Connection, node: str, workspace: str | None) -> bool:
+    """Whether it is a fact or an entity there. With no workspace, it may be in any."""
+    found = workspace_of(db, node) if node.startswith(("f_", "n_")) else None
+    return found is not None and workspace in (None, found)
 
 
 def add_edge(db: Connection, edge: Edge, kind: str = "link", origin: str | None = None) -> str:
@@ -46,6 +71,19 @@ def add_edge(db: Connection, edge: Edge, kind: str = "link", origin: str | None 
         (edge_id, kind, edge.source, edge.target, origin, size, edge.relation),
     )
     return edge_id
+
+
+def delete_edge(db: Connection, edge_id: str) -> bool:
+    return db.execute("DELETE FROM edges WHERE id = ?", (edge_id,)).rowcount > 0
+
+
+def mentions(db: Connection, node: str, count: int) -> list[tuple[str, int]]:
+    """The id and the characters of the facts that were tied to an entity last."""
+    return db.execute(
+        """SELECT facts.id, chars FROM edges CROSS JOIN facts ON facts.id = source
+           WHERE target = ? AND kind = 'mention' ORDER BY edges.seq DESC LIMIT ?""",
+        (node, count),
+    ).fetchall()
 
 
 def edges_at(db: Connection, node: str, count: int) -> list[Edge]:
@@ -78,45 +116,12 @@ def links_among(db: Connection, nodes: Sequence[str], count: int) -> list[Edge]:
     return [Edge(*row) for row in rows]
 
 
-def enqueue(db: Connection, facts: Iterable[str], room: int) -> None:
-    """Queue facts for enrichment. Those that find the queue full are counted instead."""
-    waiting, dropped = set(queued(db)), 0
-    for fact in facts:
-        if fact in waiting:
-            continue
-        if len(waiting) < room:
-            waiting.add(fact)
-            db.execute("INSERT INTO autograph_queue (fact) VALUES (?)", (fact,))
-        else:
-            dropped += 1
-    if dropped:
-        db.execute("UPDATE state SET autograph_dropped = autograph_dropped + ?", (dropped,))
-
-
-def queued(db: Connection) -> list[str]:
-    return [row[0] for row in db.execute("SELECT fact FROM autograph_queue ORDER BY seq")]
-
-
-def dequeue(db: Connection, fact: str, *, dropped: bool = False, cut: bool = False) -> bool:
-    """False if it has been forgotten, or another worker has dealt with it."""
-    if not db.execute("DELETE FROM autograph_queue WHERE fact = ?", (fact,)).rowcount:
-        return False
-    if dropped or cut:
-        db.execute(
-            """UPDATE state SET autograph_dropped = autograph_dropped + ?,
-                                autograph_cut = autograph_cut + ?""",
-            (dropped, cut),
-        )
-    return True
-
-
 def tie(
     db: Connection, fact: str, names: Iterable[str], statements: Iterable[tuple[str, str, str]]
 ) -> None:
+    workspace = workspace_of(db, fact) or ""
     for name in names:
-        db.execute(
-            "INSERT INTO entities VALUES (?, ?) ON CONFLICT DO NOTHING", (entity_id(name), name)
-        )
-        add_edge(db, Edge(fact, entity_id(name), "mentions"), "mention", fact)
+        add_edge(db, Edge(fact, add_entity(db, name, workspace), "mentions"), "mention", fact)
     for subject, verb, target in statements:
-        add_edge(db, Edge(entity_id(subject), entity_id(target), verb), "typed", fact)
+        ends = (entity_id(name, workspace) for name in (subject, target))
+        add_edge(db, Edge(next(ends), next(ends), verb), "typed", fact)

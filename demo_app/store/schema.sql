@@ -1,8 +1,10 @@
--- Version 1. A later version must migrate from it.
+-- Version 2. A later version must migrate from it, and from version 1.
 
 CREATE TABLE state (
     facts INTEGER NOT NULL DEFAULT 0,
     bytes INTEGER NOT NULL DEFAULT 0,
+    sources INTEGER NOT NULL DEFAULT 0,
+    source_bytes INTEGER NOT NULL DEFAULT 0,
     autograph_dropped INTEGER NOT NULL DEFAULT 0,
     autograph_cut INTEGER NOT NULL DEFAULT 0,
     embedder TEXT,
@@ -13,17 +15,23 @@ CREATE TABLE state (
 CREATE TABLE facts (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
+    workspace TEXT NOT NULL,
     embed INTEGER NOT NULL,
+    stored_at REAL,  -- version 1 didn't keep it
     expires_at REAL,
     chars INTEGER NOT NULL,
     size INTEGER NOT NULL,
     metadata BLOB NOT NULL,
-    content TEXT NOT NULL
+    labels TEXT NOT NULL,  -- its workspace, as the index has it
+    content TEXT NOT NULL,
+    indexed TEXT  -- its content as the index has it, where that differs; see words.py
 );
+CREATE INDEX facts_by_workspace ON facts (workspace);
 CREATE INDEX facts_by_expiry ON facts (expires_at) WHERE expires_at IS NOT NULL;
 
 CREATE VIRTUAL TABLE words USING fts5 (
-    content, content = facts, content_rowid = seq, tokenize = 'porter unicode61 remove_diacritics 2'
+    text, labels, content = '',
+    tokenize = "porter unicode61 remove_diacritics 2 categories 'L* N* Co M*'"
 );
 
 CREATE TABLE vectors (
@@ -32,7 +40,9 @@ CREATE TABLE vectors (
     vector BLOB NOT NULL
 );
 
-CREATE TABLE entities (id TEXT PRIMARY KEY, name TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE entities (
+    id TEXT PRIMARY KEY, workspace TEXT NOT NULL, name TEXT NOT NULL
+) WITHOUT ROWID;
 
 -- A `link` is a caller's. The worker makes the others from the fact in `origin`:
 -- `mention` from it to an entity, and `typed` between two entities.
@@ -51,27 +61,39 @@ CREATE INDEX edges_in ON edges (target, kind);
 CREATE INDEX edges_by_origin ON edges (origin) WHERE origin IS NOT NULL;
 
 CREATE TABLE autograph_queue (seq INTEGER PRIMARY KEY, fact TEXT NOT NULL UNIQUE);
+-- The facts that found the queue full, or the store.
+CREATE TABLE autograph_backlog (seq INTEGER PRIMARY KEY, fact TEXT NOT NULL UNIQUE);
 
 CREATE TABLE sources (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT,
     handle TEXT NOT NULL UNIQUE,
+    workspace TEXT NOT NULL,
+    stored_at REAL,
+    expires_at REAL,
     size INTEGER NOT NULL,
     mime TEXT,
     metadata BLOB NOT NULL,
     text TEXT NOT NULL,
     bytes_b64 TEXT
 );
+CREATE INDEX sources_by_workspace ON sources (workspace);
+CREATE INDEX sources_by_expiry ON sources (expires_at) WHERE expires_at IS NOT NULL;
 
 CREATE TRIGGER fact_added AFTER INSERT ON facts BEGIN
     UPDATE state SET facts = facts + 1, bytes = bytes + new.size;
+    INSERT INTO words (rowid, text, labels)
+        VALUES (new.seq, coalesce(new.indexed, new.content), new.labels);
 END;
 CREATE TRIGGER fact_changed AFTER UPDATE OF size ON facts BEGIN
     UPDATE state SET bytes = bytes + new.size - old.size;
 END;
 CREATE TRIGGER fact_removed AFTER DELETE ON facts BEGIN
     UPDATE state SET facts = facts - 1, bytes = bytes - old.size;
-    INSERT INTO words (words, rowid, content) VALUES ('delete', old.seq, old.content);
+    INSERT INTO words (words, rowid, text, labels)
+        VALUES ('delete', old.seq, coalesce(old.indexed, old.content), old.labels);
     DELETE FROM vectors WHERE fact = old.seq;
     DELETE FROM autograph_queue WHERE fact = old.id;
+    DELETE FROM autograph_backlog WHERE fact = old.id;
     DELETE FROM edges WHERE source = old.id OR target = old.id OR origin = old.id;
 END;
 
@@ -86,8 +108,10 @@ CREATE TRIGGER edge_removed AFTER DELETE ON edges BEGIN
 END;
 
 CREATE TRIGGER source_added AFTER INSERT ON sources BEGIN
-    UPDATE state SET bytes = bytes + new.size;
+    UPDATE state
+        SET sources = sources + 1, source_bytes = source_bytes + new.size, bytes = bytes + new.size;
 END;
 CREATE TRIGGER source_removed AFTER DELETE ON sources BEGIN
-    UPDATE state SET bytes = bytes - old.size;
+    UPDATE state
+        SET sources = sources - 1, source_bytes = source_bytes - old.size, bytes = bytes - old.size;
 END;

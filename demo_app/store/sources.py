@@ -7,8 +7,10 @@ from typing import Any
 import orjson
 
 from demo_app.store.database import Connection
-from demo_app.store.facts import make_id
 from demo_app.store.filters import canonical
+from demo_app.store.ids import DEFAULT_WORKSPACE, make_id, size_of, whereabouts
+
+_PREVIEW_CHARS = 80
 
 
 @dataclass(frozen=True)
@@ -17,25 +19,50 @@ class Source:
     metadata: dict[str, Any] = field(default_factory=dict)
     mime: str | None = None
     bytes_b64: str | None = None
+    workspace: str = DEFAULT_WORKSPACE
 
     @cached_property
     def handle(self) -> str:
-        return make_id(
-            "s_", self.text, canonical(self.metadata), self.mime or "", self.bytes_b64 or ""
-        )
+        parts = (self.text, canonical(self.metadata), self.mime or "", self.bytes_b64 or "")
+        return make_id("s_", *parts, workspace=self.workspace)
 
 
-def put(db: Connection, source: Source) -> None:
-    metadata = canonical(source.metadata)
-    size = (
-        len(f"{source.text}{source.mime or ''}".encode())
-        + len(metadata)
-        + len(source.bytes_b64 or "")
+def put(db: Connection, source: Source, stored_at: float | None, expires_at: float | None) -> None:
+    """Stored again, it lives for the longer time, as someone may still count on the first."""
+    metadata, media = canonical(source.metadata), source.bytes_b64
+    size = len(f"{source.text}{source.mime or ''}".encode()) + len(metadata) + len(media or "")
+    small = (
+        source.handle,
+        source.workspace,
+        stored_at,
+        expires_at,
+        size + size_of(source.workspace),
     )
     db.execute(
-        "INSERT INTO sources VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        (source.handle, size, source.mime, metadata, source.text, source.bytes_b64),
+        """INSERT INTO sources VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+           ON CONFLICT (handle) DO UPDATE SET expires_at = max(expires_at, excluded.expires_at)
+           WHERE expires_at NOTNULL""",
+        (*small, source.mime, metadata, source.text, media),
     )
+
+
+def listed(db: Connection, after: int, workspace: str, count: int) -> list[tuple[int, str, int]]:
+    """The position and handle of sources in the order that they came, and the size of a summary."""
+    return db.execute(
+        """SELECT seq, handle, length(metadata) FROM sources
+           WHERE workspace = ? AND seq > ? ORDER BY seq LIMIT ?""",
+        (workspace, after, count),
+    ).fetchall()
+
+
+def summary(db: Connection, handle: str) -> dict[str, Any]:
+    size, mime, metadata, preview, *rest = db.execute(
+        """SELECT size, mime, metadata, substr(text, 1, ?), workspace, stored_at, expires_at
+           FROM sources WHERE handle = ?""",
+        (_PREVIEW_CHARS, handle),
+    ).fetchone()
+    about = {"handle": handle, "bytes": size, "preview": preview, "mime": mime}
+    return about | {"metadata": orjson.loads(metadata), **whereabouts(*rest)}
 
 
 def get(db: Connection, handle: str, *, with_media: bool) -> Source | None:

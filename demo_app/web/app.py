@@ -9,26 +9,30 @@ from importlib.resources import files
 from mcp.server.streamable_http_manager import StreamableHTTPASGIApp
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route, WebSocketRoute
-from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.websockets import WebSocketClose
 
 from demo_app.errors import Problem
 from demo_app.service import OPERATIONS, Memory
+from demo_app.web.access import Access, AccessCheck
 from demo_app.web.calls import Calls
-from demo_app.web.http import import_endpoint, operation_endpoint, problem_handler, reply
+from demo_app.web.http import (
+    export_endpoint,
+    import_endpoint,
+    operation_endpoint,
+    problem_handler,
+    reply,
+)
 from demo_app.web.mcp import session_manager
 from demo_app.web.watch import limits_document, of_all_workers
 from demo_app.web.websocket import websocket_endpoint
 from limits_middleware import LimitExceeded, LimitsMiddleware, limit_exceeded_handler
 
 
-def create_app(memory: Memory) -> Starlette:
+def create_app(memory: Memory, access: Access | None = None) -> Starlette:
     """The app takes over ``memory``, and closes it at shutdown."""
     calls, registry = Calls(memory), CollectorRegistry()
     mcp = session_manager(calls)
@@ -50,6 +54,7 @@ def create_app(memory: Memory) -> Starlette:
                 for name in OPERATIONS
             ),
             Route("/import", import_endpoint(calls), methods=["POST"]),
+            Route("/export", export_endpoint(calls)),
             Route("/mcp", StreamableHTTPASGIApp(mcp)),
             WebSocketRoute("/ws", websocket_endpoint(calls)),
             Route("/health", health),
@@ -65,7 +70,7 @@ def create_app(memory: Memory) -> Starlette:
             Route("/", lambda request: HTMLResponse(page)),
         ],
         middleware=[
-            Middleware(SameOrigin),
+            Middleware(AccessCheck, access or Access()),
             Middleware(LimitsMiddleware, policy=memory.policy, metrics=registry),
         ],
         exception_handlers={
@@ -78,22 +83,12 @@ def create_app(memory: Memory) -> Starlette:
 
 
 def from_environment() -> Starlette:
-    """For any server that takes a factory. LIMITS_DEMO has Memory's arguments, as JSON."""
-    return create_app(Memory(**json.loads(os.environ.get("LIMITS_DEMO", '{"db": "memory.db"}'))))
+    """For any server that takes a factory.
 
-
-class SameOrigin:
-    """There is no authentication, so don't let other sites' pages call a local store."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(raw=list(scope.get("headers", ())))
-        if "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host"):
-            await self.app(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await WebSocketClose(1008)(scope, receive, send)
-        else:
-            problem = Problem(403, "Pages of another origin may not call this service.")
-            await reply(problem.to_problem(), 403)(scope, receive, send)
+    LIMITS_DEMO has Memory's arguments as JSON, and LIMITS_DEMO_ACCESS those of Access.
+    LIMITS_DEMO_TOKEN is the token.
+    """
+    given = json.loads(os.environ.get("LIMITS_DEMO_ACCESS", "{}"))
+    access = Access(**{"token": os.environ.get("LIMITS_DEMO_TOKEN"), **given})
+    memory = Memory(**json.loads(os.environ.get("LIMITS_DEMO", '{"db": "memory.db"}')))
+    return create_app(memory, access)

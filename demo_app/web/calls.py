@@ -29,6 +29,7 @@ class Calls:
         return await anyio.to_thread.run_sync(work, *arguments, limiter=self._limiter)
 
     async def run(self, name: str, arguments: object, scope: Scope) -> Result:
+        """``scope`` is the one that the middleware admitted."""
         return await self.in_thread(self.memory.run, name, arguments, scope["limits"].clamped)
 
 

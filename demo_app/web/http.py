@@ -1,4 +1,4 @@
-"""``POST /NAME``, and the import."""
+"""``POST /NAME``, the import and the export."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import orjson
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from demo_app.errors import Problem
+from demo_app.operations.exporting import export
 from demo_app.operations.importing import Import
 from demo_app.service import status_of
 from demo_app.web.calls import Calls, parse
@@ -43,13 +44,24 @@ def operation_endpoint(calls: Calls, name: str) -> Endpoint:
     return endpoint
 
 
+def export_endpoint(calls: Calls) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        await calls.in_thread(calls.memory.usage.record, "export", 200, {})
+        return StreamingResponse(export(calls.memory.context), media_type="application/x-ndjson")
+
+    return endpoint
+
+
 def import_endpoint(calls: Calls) -> Endpoint:
     async def endpoint(request: Request) -> Response:
-        memory, dropped = calls.memory, request.scope["limits"].skipped_lines
+        memory, admission = calls.memory, request.scope["limits"]
         job, status, problem = Import(memory.context), 200, {}
         try:
             async for batch in aread_batches(
-                request.stream(), limits=memory.policy.limits, dropped=dropped
+                request.stream(),
+                limits=memory.policy.limits,
+                dropped=admission.skipped_lines,
+                sent_as=admission.sent_as,
             ):
                 await calls.in_thread(job.store, batch)
         except (Problem, LimitExceeded) as error:  # the answer must still say where to resume

@@ -3,6 +3,7 @@
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import Refusal
+from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import SkippedLine, Verdict
 
@@ -44,6 +45,11 @@ class Admission:
     def skipped_count(self) -> int:
         """How many lines were dropped. Only the first 10,000 are listed."""
         return self._applied.skip_count
+
+    @property
+    def sent_as(self) -> SentAs:
+        """For ``aread_batches``: how a body that the app gets as UTF-8 was encoded."""
+        return self._applied.sent_as if self.route.holds else AS_UTF8
 
     @property
     def _applied(self) -> Verdict:

@@ -42,7 +42,7 @@ async def call_app(
 def _matching_headers(headers: RawHeaders, verdict: Verdict, size: int) -> RawHeaders:
     """The request's headers, for a body that was rewritten and now has ``size`` bytes."""
     kept = [(name, value) for name, value in headers if name.lower() not in _DESCRIBE_OLD_BODY]
-    if verdict.transcoded:
+    if verdict.sent_as.unit > 1:
         kept = [
             (name, CHARSET.sub(rb"\1utf-8", value) if name.lower() == b"content-type" else value)
             for name, value in kept

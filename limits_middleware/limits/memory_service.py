@@ -31,9 +31,9 @@ MAX_RELATION_BYTES = refused("MAX_RELATION_BYTES", 512, "bytes",
 MAX_LINKS = refused("MAX_LINKS", 256, "items",
     "Links given with one fact.", "Add the rest with relate.")
 MAX_NAME_BYTES = refused("MAX_NAME_BYTES", 4 * KIB, "bytes",
-    "An id, handle, path, media type or entity name.", "Use a shorter one.")
+    "An id, handle, path, media type, workspace or entity name.", "Use a shorter one.")
 MAX_TTL_SECONDS = refused("MAX_TTL_SECONDS", 100 * 365 * 86_400, "seconds",
-    "A fact's time to live.", "Leave it out to keep the fact for good.")
+    "A fact's or a source's time to live.", "Leave it out to keep the fact for good.")
 MAX_FRAGMENTS = refused("MAX_FRAGMENTS", 1_024, "items",
     "Fragments in one compile; bounds work per call.", "Compile them in several calls.")
 MAX_FRAGMENT_BYTES = refused("MAX_FRAGMENT_BYTES", MIB, "bytes",
@@ -67,6 +67,7 @@ MAX_STORE_BYTES = refused("MAX_STORE_BYTES", GIB, "bytes",
     "What callers have put in the store.", "Forget some facts or sources first.")
 MAX_PENDING_WRITES = refused("MAX_PENDING_WRITES", 32, "items",
     "Writes waiting for the store.", "Try again shortly.")
+MAX_EXPORTS = refused("MAX_EXPORTS", 4, "items", "Exports under way at once.", "Try again shortly.")
 MAX_BODY_BUDGET_CHARS = refused("MAX_BODY_BUDGET_CHARS", 100_000, "chars",
     "The largest body_budget.", "Read long texts with retrieve_source.")
 MAX_RELATION_BUDGET_CHARS = refused("MAX_RELATION_BUDGET_CHARS", 100_000, "chars",
@@ -89,6 +90,8 @@ MAX_WHY_NODES = cut("MAX_WHY_NODES", 500, "items", "Nodes of a whole walk, its s
 MAX_WHY_EDGES = cut("MAX_WHY_EDGES", 2_000, "items", "Edges of a whole walk.")
 MAX_ENTITY_RELATIONS = cut("MAX_ENTITY_RELATIONS", 64, "items",
     "Typed edges in an entity's profile, per direction.")
+MAX_ENTITY_FACTS = cut("MAX_ENTITY_FACTS", 20, "items",
+    "The newest facts that mention an entity, in its profile.")
 MAX_ENTITY_SCAN_EDGES = cut("MAX_ENTITY_SCAN_EDGES", 4_096, "items",
     "Raw edges read to find them, per direction.")
 MAX_QUERY_TERMS = cut("MAX_QUERY_TERMS", 32, "items",
@@ -108,14 +111,21 @@ MAX_SOURCE_CHUNK_CHARS = split("MAX_SOURCE_CHUNK_CHARS", 8_192, "chars",
 MAX_PAGE_BYTES = split("MAX_PAGE_BYTES", 4 * MIB, "bytes",
     "Stored text in one listing or walk; next_cursor or truncated says so.")
 MAX_AUTOGRAPH_QUEUE = dropped("MAX_AUTOGRAPH_QUEUE", 64, "items",
-    "Facts waiting for graph enrichment; further enrichments are dropped, the facts never.")
+    "Facts waiting for graph enrichment; further ones are dropped, and caught up later.")
 MAX_USAGE_LOG_BYTES = dropped("MAX_USAGE_LOG_BYTES", MIB, "bytes",
-    "The usage log, which keeps its newest whole entries.")
+    "The usage log, which keeps its newest whole entries and a sum for each earlier day.")
+MAX_USAGE_DAYS = dropped("MAX_USAGE_DAYS", 30, "days", "How long those sums are kept.")
 
 # Recomputed for each policy, so that they follow the caps inside them.
 DERIVED: dict[str, Callable[[Mapping[str, int]], int]] = {
     "MAX_COMPILE_BODY_BYTES": lambda t: t["MAX_TOTAL_MEDIA_BYTES"] + 2 * t["MAX_TRANSCRIPT_BYTES"],
+    "INGEST_FILE_COST": lambda t: 8 * t["MAX_INGEST_FILE_BYTES"],
+    "TRANSCRIPT_COST": lambda t: 16 * t["MAX_TRANSCRIPT_BYTES"],
 }
 MAX_COMPILE_BODY_BYTES = refused("MAX_COMPILE_BODY_BYTES",
     DERIVED["MAX_COMPILE_BODY_BYTES"](globals()), "bytes",
     "A compile request's body: total media + 2 x transcript.", "Compile it in several calls.")
+INGEST_FILE_COST = setting("INGEST_FILE_COST", DERIVED["INGEST_FILE_COST"](globals()), "bytes",
+    "Charged to the budget for each path: 8 x a file, as text may be 4 bytes a character.")
+TRANSCRIPT_COST = setting("TRANSCRIPT_COST", DERIVED["TRANSCRIPT_COST"](globals()), "bytes",
+    "Charged to the budget for a transcript: 16 x its cap.")

@@ -109,7 +109,7 @@ class Inspection:
 
     def verdict(self) -> Verdict:
         findings, decoder = self._findings, self._decoder
-        recoded = decoder.transcoded or (self._strict and decoder.was_compressed)
+        recoded = decoder.sent_as.unit > 1 or (self._strict and decoder.was_compressed)
         cost = self._reader.cost(decoder.size)
         if self._as_sent is not None:
             cost = max(cost, self._as_sent.cost(decoder.received))
@@ -124,7 +124,7 @@ class Inspection:
             skip_count=findings.skip_count,
             query=findings.query,
             rewritten=findings.rewritten or recoded,
-            transcoded=decoder.transcoded,
+            sent_as=decoder.sent_as,
         )
 
     def _feed_both(self, as_sent: Reader, chunk: bytes) -> Iterator[Step]:
@@ -146,6 +146,7 @@ class Inspection:
             elif isinstance(data, Signal):
                 pass
             elif self.state is READING and data:
+                self._findings.sent_as = decoder.sent_as
                 yield from self._read(reader.feed(data))
             elif self.state is FINDING_ID:
                 yield from reader.seek_caller(data)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.table import Cap, Table
+from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 
 _MAX_LISTED = 10_000  # clamps, and skipped lines
 _ENTRY_BYTES, _PIXEL_BYTES = 300, 4
@@ -49,7 +50,7 @@ class Verdict(NamedTuple):
     """The query string for the app, if a clamp changed it."""
     rewritten: bool = False
     """Whether the bytes that were forwarded differ from those that came."""
-    transcoded: bool = False
+    sent_as: SentAs = AS_UTF8
 
     def usage(self, max_body: int) -> Iterator[tuple[Cap, int]]:
         """Each cap that the request drew on, and the most that it used of it."""
@@ -69,7 +70,7 @@ class Findings:
         self.skipped: list[SkippedLine] = []
         self.skip_count = self.listed = self.watched = self.pixels = 0
         self.image_steps = 0
-        self.rewritten = False
+        self.rewritten, self.sent_as = False, AS_UTF8
         self.query: bytes | None = None
 
     @property

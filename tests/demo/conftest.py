@@ -64,4 +64,10 @@ def until(condition):
 
 def settle(memory):
     """Wait for the background worker."""
-    until(lambda: not (status := memory.status())["autograph_queued"] and not status["unembedded"])
+    until(
+        lambda: (
+            not any(
+                map(memory.status().get, ("autograph_queued", "autograph_behind", "unembedded"))
+            )
+        )
+    )

@@ -1,7 +1,7 @@
 import pytest
 
 from limits_middleware import limits
-from tests.demo.conftest import settle
+from tests.demo.conftest import settle, until
 
 
 def tell(memory, lines):
@@ -24,7 +24,8 @@ def test_entities_and_their_profiles(memory):
     first, *_ = tell(
         memory, ["Ada Park maintains the Atlas.", "Atlas depends on Postgres.", "Bo and Cy left."]
     )
-    assert memory.entity(name=" ATLAS") == {
+    profile = memory.entity(name=" ATLAS")
+    assert {key: value for key, value in profile.items() if not key.startswith("facts")} == {
         "found": True,
         "relations": [{"relation": "depends_on", "to": "Postgres"}],
         "relations_in": [{"relation": "maintains", "from": "Ada Park"}],
@@ -110,18 +111,57 @@ def test_a_profile_reads_a_bounded_number_of_rows(open_memory):
     assert (len(profile["relations"]), profile["relations_truncated"]) == (1, True)
 
 
-def test_a_full_queue_drops_the_enrichment_and_remembering_again_rebuilds_it(memory):
+def test_what_a_full_queue_drops_is_logged_and_caught_up(memory, caplog):
     cap = limits.MAX_AUTOGRAPH_QUEUE
-    for prefix, count in (("First", cap), ("Second", cap + 1)):
+    for prefix, count in (("First", cap), ("Second", 500)):
         memory.remember_extracted(text="\n".join(f"{prefix}{n} exists" for n in range(count)))
-        settle(memory)
         assert memory.status()["autograph_dropped"] == count - cap
-    assert (memory.status()["facts"], memory.entity(name=f"Second{cap}")["found"]) == (
-        2 * cap + 1,
-        False,
-    )
-    tell(memory, [f"Second{cap} exists"])
-    assert memory.entity(name=f"Second{cap}")["found"]
+        settle(memory)
+    assert all(memory.entity(name=f"Second{n}")["found"] for n in range(500))
+    assert f"{500 - cap} enrichments were dropped" in caplog.text
+
+
+def test_what_a_full_store_drops_is_caught_up_once_there_is_room(open_memory):
+    memory = open_memory(MAX_STORE_BYTES=220)
+    filler = memory.remember(fact="x" * 200)["id"]
+    memory.remember(fact="Ada exists")
+    until(lambda: memory.status()["autograph_behind"])
+    memory.forget(id=filler)
+    until(lambda: memory.entity(name="Ada")["found"])
+
+
+def test_a_profile_has_the_newest_facts_that_mention_it(memory):
+    cap = limits.MAX_ENTITY_FACTS
+    for count in (cap, cap + 1):
+        tell(memory, [f"Hub did thing {n}" for n in range(count)])
+        profile = memory.entity(name="hub")
+        assert (len(profile["facts"]), profile["facts_truncated"]) == (cap, count > cap)
+    assert profile["facts"][0]["content"] == f"Hub did thing {cap}"
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Dr. Smith joined Acme Inc. in Jan. 2020.", "He left."],
+        ["We asked J. R. Smith, e.g. on Friday.", "Use plan B.", "It works."],
+        ["She joined Acme Inc.", "Bob said no.", "So did I."],
+    ],
+)
+def test_an_abbreviation_does_not_end_a_sentence(memory, sentences):
+    memory.remember_extracted(text=" ".join(sentences))
+    assert [found["content"] for found in memory.list_memories()["memories"]] == sentences
+    settle(memory)
+    if sentences[0].startswith("Dr."):
+        assert memory.entity(name="Dr. Smith")["relations"] == [
+            {"relation": "joined", "to": "Acme Inc"}
+        ]
+
+
+def test_an_edge_can_be_forgotten(memory):
+    one, other = (memory.remember(fact=fact)["id"] for fact in "ab")
+    edge = memory.relate(from_=one, to=other, relation="supports")["edge_id"]
+    assert [memory.forget(id=edge)["found"] for _ in range(2)] == [True, False]
+    assert (memory.why(decision=one)["edges"], memory.status()["facts"]) == ([], 2)
 
 
 def test_a_fact_with_too_many_names_is_counted(memory):

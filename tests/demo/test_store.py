@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -90,6 +91,20 @@ def test_an_import_reports_lines_and_offsets_as_they_were_sent(open_http):
     assert http.get("/status").json()["facts"] == 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_offsets_count_the_bytes_that_were_sent(open_http, encoding):
+    records = ["é" * 999, "数🙂", "x" * 999, "a", "b"]
+    start, rest = (
+        "".join(f'{{"fact": "{r}"}}\r\n\n' for r in part) for part in (records[:4], records[4:])
+    )
+    body = (start + rest).encode(encoding)
+    small = dict.fromkeys(("MAX_JSONL_LINE_BYTES", "MAX_FACT_BYTES"), 999)
+    stopped = open_http(MAX_STORE_FACTS=2, **small).post("/import", content=body).json()
+    assert (stopped["skipped_count"], stopped["next_offset"]) == (2, len(start.encode(encoding)))
+    resumed = open_http().post("/import", content=body[stopped["next_offset"] :]).json()
+    assert (resumed["imported"], resumed["next_offset"]) == (1, len(body) - stopped["next_offset"])
+
+
 def test_an_import_lists_a_bounded_number_of_skips_and_has_a_body_cap(open_http):
     cap = limits.MAX_IMPORT_SKIPS
     http = open_http(
@@ -99,6 +114,7 @@ def test_an_import_lists_a_bounded_number_of_skips_and_has_a_body_cap(open_http)
         MAX_METADATA_BYTES=9,
         MAX_NAME_BYTES=9,
         MAX_RELATION_BYTES=9,
+        **dict.fromkeys(("MAX_FRAGMENT_BYTES", "MAX_MEDIA_BYTES", "MAX_TOTAL_MEDIA_BYTES"), 9),
     )
     for count in (cap, cap + 1):
         result = http.post("/import", content=b"{}\n" * count).json()
@@ -136,6 +152,24 @@ def test_the_usage_log_keeps_its_newest_whole_entries_and_no_text(open_memory, t
     assert len(entries) + memory.status()["usage_log_dropped"] == 30
     assert (entries[-1]["operation"], entries[-1]["outcome"]) == ("retrieve_source", 404)
     assert "SECRET" not in log.read_text()
+    assert [(day["calls"], day["failed"]) for day in memory.status()["usage"]] == [(30, 20)]
+
+
+def test_a_full_usage_log_sums_each_earlier_day(open_memory, tmp_path):
+    log, kept = tmp_path / "memory.db.usage.jsonl", limits.MAX_USAGE_DAYS
+    days = [int(time.time()) - 86_400 * back for back in range(kept + 9, 0, -1)]
+    entries = (
+        {"time": day, "operation": "recall", "outcome": 200} for day in days for _ in range(9)
+    )
+    log.write_bytes(lines({"dropped": 4}, b"damaged", *entries))
+    memory = open_memory(MAX_USAGE_LOG_BYTES=log.stat().st_size)
+    memory.remember(fact="x")
+    assert log.read_text().count('"operations":{"recall":9}') == kept
+    status = memory.status()
+    assert ([day["calls"] for day in status["usage"]], status["usage_log_dropped"]) == (
+        [9] * 6 + [1],
+        4,
+    )
 
 
 def test_two_workers_lose_no_acknowledged_write_to_kill_9(tmp_path):
@@ -200,14 +234,14 @@ def test_a_file_that_is_not_ours_is_left_as_it_is(tmp_path):
     Memory(tmp_path / "newer").close()
     for name, statement in {
         "other": "CREATE TABLE facts (x)",
-        "newer": "PRAGMA user_version = 2",
+        "newer": "PRAGMA user_version = 3",
     }.items():
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(statement)
     for name in ("text", "other", "newer"):
         before = (tmp_path / name).read_bytes()
         assert (
-            "schema version 2" if name == "newer" else "not a limits-demo database"
+            "schema version 3" if name == "newer" else "not a limits-demo database"
         ) in fails_to_start(tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
 
@@ -218,6 +252,9 @@ def test_other_reasons_not_to_start(tmp_path):
         assert "Address already in use" in fails_to_start(db, port=taken.getsockname()[1])
     assert "is not a directory" in fails_to_start(db, "--ingest-root", tmp_path / "missing")
     assert "limits-middleware[demo]" in fails_to_start(db, code="sys.modules['mcp'] = None")
+    assert "--token" in fails_to_start(db, "--token", " ")
+    assert "--allow-host" in fails_to_start(db, "--allow-host", "*")
+    assert "there is no store" in fails_to_start(db, "--backup", tmp_path / "copy")
     assert not db.exists()
 
 

@@ -281,6 +281,6 @@ def test_json_as_windows_saves_it(server):
     for encoding in ("utf-8-sig", "utf-16"):
         body = '{\r\n"fact": "Café"\r\n}\r\n'.encode(encoding)
         assert (
-            httpx.post(f"{server.url}/remember", content=body).json()
-            == httpx.post(f"{server.url}/remember", json={"fact": "Café"}).json()
+            httpx.post(f"{server.url}/remember", content=body).json()["id"]
+            == httpx.post(f"{server.url}/remember", json={"fact": "Café"}).json()["id"]
         )

@@ -12,7 +12,7 @@ from limits_middleware.scan.decode.inflate import (
     inflater_for,
     names_a_known_coding,
 )
-from limits_middleware.scan.decode.transcode import Transcoder
+from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs, Transcoder
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.problems import unreadable_encoding
@@ -52,8 +52,8 @@ class Decoder:
         return not (self.inflated if self.was_compressed else self.received)
 
     @property
-    def transcoded(self) -> bool:
-        return self._transcoder is not None and self._transcoder.active
+    def sent_as(self) -> SentAs:
+        return self._transcoder.sent_as if self._transcoder else AS_UTF8
 
     @property
     def memory(self) -> int:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from typing import NamedTuple
 
 from limits_middleware.scan.problems import malformed
 
@@ -9,16 +10,35 @@ _BYTE_ORDERS = {
     "utf-16": {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"},
     "utf-32": {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be"},
 }
+_CONTINUING, _BELOW_FOUR_BYTES = bytes(range(0x80, 0xC0)), bytes(range(0xF0))
+
+
+class SentAs(NamedTuple):
+    """The encoding of a body that is now UTF-8, to count its bytes as they were sent."""
+
+    unit: int = 1
+    """The bytes of a code unit: 2 for UTF-16, and 4 for UTF-32."""
+    bom: int = 0
+    """The bytes of a BOM that was taken off."""
+
+    def size(self, utf8: bytes) -> int:
+        if self.unit == 1:
+            return len(utf8)
+        pairs = len(utf8.translate(None, _BELOW_FOUR_BYTES)) if self.unit == 2 else 0
+        return self.unit * (len(utf8.translate(None, _CONTINUING)) + pairs)
+
+
+AS_UTF8 = SentAs()
 
 
 class Transcoder:
     """``feed`` returns the text up to any damage. Deal with that text, then call ``check``."""
 
-    __slots__ = ("_decoder", "_head", "damaged", "encoding")
+    __slots__ = ("_decoder", "_head", "damaged", "encoding", "sent_as")
 
     def __init__(self) -> None:
         self.encoding = ""  # until it is known
-        self.damaged = False
+        self.damaged, self.sent_as = False, AS_UTF8
         self._head = b""
         self._decoder: codecs.IncrementalDecoder | None = None
 
@@ -38,11 +58,13 @@ class Transcoder:
                 self._head = data
                 return b""
             self.encoding = "utf-8" if plainly_utf8 else json.detect_encoding(data)
+            size = len(data)
             for bom, encoding in _BYTE_ORDERS.get(self.encoding, {}).items():
                 if data.startswith(bom):
                     data, self.encoding = data[len(bom) :], encoding
                     break
             if not self.is_utf8:
+                self.sent_as = SentAs(2 if "16" in self.encoding else 4, size - len(data))
                 self._decoder = codecs.getincrementaldecoder(self.encoding)("surrogatepass")
         if self._decoder is None:
             return data

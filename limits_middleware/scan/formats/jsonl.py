@@ -40,6 +40,7 @@ class Lines(Reader):
         self._peaks = dict.fromkeys((VALUES, *slots), 0)
         self._line, self._records, self._longest, self._values = 1, 0, 0, 0
         self._offset = 0  # of the line
+        self._sent_from = self._sent_to = 0  # the line's offsets, in the encoding that was sent
         self._skipped_bytes = 0
         self._return = b""  # a CR that may be the start of a line end
         self._start_line()
@@ -63,6 +64,7 @@ class Lines(Reader):
             ):
                 self._line += gap[0].count(b"\n")
                 self._offset += gap.end() - at
+                self._sent_from = self._count_sent(gap[0])
                 at = gap.end()
                 yield Forward(gap[0])
                 continue
@@ -85,6 +87,7 @@ class Lines(Reader):
 
     def _take(self, data: bytes, line_end: bytes | None) -> Iterator[Step]:
         """The next part of a line, and its end if that has come."""
+        self._count_sent(data + (line_end or b""))
         data = self._bom.skip(data, final=line_end is not None)
         room = self._max_line - self._length
         self._length += len(data)
@@ -139,7 +142,8 @@ class Lines(Reader):
         size = len(self._bom.found) + self._length + len(line_end)
         if self._length > self._max_line:
             reason = self._too_long().detail
-            self._findings.note_skip(SkippedLine(self._line, self._offset, size, reason))
+            length = self._sent_to - self._sent_from
+            self._findings.note_skip(SkippedLine(self._line, self._sent_from, length, reason))
             self._skipped_bytes += size
             line_end = b""
         elif self._document is not None:
@@ -155,10 +159,15 @@ class Lines(Reader):
         elif not self._length:
             line_end = self._bom.found + line_end
         self._line += 1
-        self._offset += size
+        self._offset, self._sent_from = self._offset + size, self._sent_to
         self._findings.watched = 0
         self._start_line()
         yield Forward(line_end)
+
+    def _count_sent(self, data: bytes) -> int:
+        sent_as = self._findings.sent_as
+        self._sent_to = (self._sent_to or sent_as.bom) + sent_as.size(data)
+        return self._sent_to
 
     def _too_long(self) -> Refusal:
         refusal = past("max_line", self._max_line, subject=f"Line {self._line}")

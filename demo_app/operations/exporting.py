@@ -1,0 +1,64 @@
+"""The whole store as JSON Lines, and the records of that format as an import reads them."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import orjson
+from pydantic import AwareDatetime, Field
+
+from demo_app.operations.base import NAME, Context, InWorkspace, Metadata, Text, Words
+from demo_app.operations.compile import MEDIA_BYTES, Media
+from demo_app.operations.remember import RELATION, Relate, Remember, relate, remember
+from demo_app.store import records
+from limits_middleware import Rule, limits
+
+VERSION = 1
+RECORD_RULES = {
+    **remember.rules,
+    **relate.rules,
+    "from_entity": RELATION,
+    "to_entity": RELATION,
+    "media.mime": NAME,
+    "text": Rule(max_bytes=limits.MAX_FRAGMENT_BYTES),
+    "media.bytes_b64": MEDIA_BYTES,
+}
+_CHUNK_BYTES = 2**18
+
+Time = Annotated[AwareDatetime, Field(gt="1970-01-01T00:00Z", lt="9999-01-01T00:00Z")]
+
+
+class Dated(InWorkspace):
+    stored_at: Time | None = None
+    expires_at: Time | None = None
+
+
+class FactRecord(Remember, Dated):
+    """It has no ``type``, so that the arguments of ``remember`` are a record too."""
+
+
+class LinkRecord(Relate):
+    type: Literal["link"]
+    from_entity: Words | None = None
+    to_entity: Words | None = None
+
+
+class SourceRecord(Dated):
+    type: Literal["source"]
+    text: Text
+    metadata: Metadata | None = None
+    media: Media | None = None
+
+
+def export(context: Context) -> Iterator[bytes]:
+    """Each chunk is a read of its own, so that a slow client keeps no snapshot open."""
+    yield orjson.dumps({"type": "export", "version": VERSION}) + b"\n"
+    for read in records.KINDS:
+        position, has_more = 0, True
+        while has_more:
+            chunk, has_more = bytearray(), False
+            with context.database.read() as db:
+                for position, record in read(db, position):  # noqa: B007, B020
+                    chunk += orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+                    if has_more := len(chunk) >= _CHUNK_BYTES:
+                        break
+            yield bytes(chunk)

@@ -1,0 +1,141 @@
+"""Exports, backups, and stores that an earlier release wrote."""
+
+import json
+import shutil
+import sqlite3
+import stat
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import pytest
+from starlette.testclient import TestClient
+
+from benchmarks.servers import demo, running
+from demo_app.service import Memory
+from demo_app.web.app import create_app
+from limits_middleware import limits
+from tests.demo.conftest import settle
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def includes(new, old):
+    """Members may have been added. A score follows the length of the other facts in the index."""
+    if isinstance(old, dict):
+        return all(key == "score" or includes(new[key], old[key]) for key in old)
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(includes, new, old))
+    return new == old
+
+
+def assert_answers_as_it_did(db):
+    with Memory(db) as memory:
+        settle(memory)
+        for name, arguments, answer in json.loads((VERSION_1 / "answers.json").read_text()):
+            assert includes(getattr(memory, name)(**arguments), answer), (name, arguments)
+        assert memory.recall(query="备份")["memories"][0]["stored_at"] is None
+        assert memory.entity(name="Dropped69")["found"]
+        assert memory.status()["sources"] == 2
+        for listed, key in (
+            (memory.list_memories()["memories"], "id"),
+            (memory.list_sources()["sources"], "handle"),
+        ):
+            assert all(memory.forget(id=found[key])["found"] for found in listed)
+        assert (memory.status()["facts"], memory.status()["bytes"]) == (0, 0)
+
+
+def test_a_store_of_version_1_opens_whole(tmp_path):
+    assert_answers_as_it_did(shutil.copy(VERSION_1 / "store.sqlite", tmp_path))
+
+
+KILLED_AT = """
+import os, sqlite3, sys
+def connect(*arguments, connect=sqlite3.connect, **options):
+    db = connect(*arguments, **options)
+    db.execute("PRAGMA cache_size = 1")  # so that what is half done reaches the disk
+    db.set_trace_callback(lambda statement: sys.argv[2] in statement and os.kill(os.getpid(), 9))
+    return db
+sqlite3.connect = connect
+from demo_app.service import Memory
+Memory(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    "statement", ["RENAME TO old_edges", "INTO vectors", "DROP TABLE old_sources", "COMMIT"]
+)
+def test_a_migration_that_is_killed_has_changed_nothing(tmp_path, statement):
+    db = shutil.copy(VERSION_1 / "store.sqlite", tmp_path)
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_AT, db, statement], check=False).returncode
+        == -9
+    )
+    query = "SELECT name, sql FROM sqlite_schema"
+    untouched = f"file:{VERSION_1 / 'store.sqlite'}?immutable=1"
+    with (
+        closing(sqlite3.connect(db)) as now,
+        closing(sqlite3.connect(untouched, uri=True)) as before,
+    ):
+        assert now.execute(query).fetchall() == before.execute(query).fetchall()
+    assert_answers_as_it_did(db)
+
+
+def test_an_import_restores_an_export(open_memory):
+    memory = open_memory()
+    memory.remember_extracted(text="\n".join(f"note {n} " + "x" * 999 for n in range(600)))
+    first = memory.remember(
+        fact="Ada uses Atlas", workspace="é", ttl_seconds=999, metadata={"a": [1]}
+    )["id"]
+    later = memory.remember(fact="x" * limits.MAX_FACT_BYTES, workspace="é", embed=False)["id"]
+    settle(memory)
+    ada = memory.why(decision=first)["nodes"][1]["id"]
+    for source, target in ((first, later), (later, ada), (ada, first)):
+        memory.relate(from_=source, to=target, relation="supports")
+    fragments = [{"content": "left out", "media": {"mime": "a/b", "bytes_b64": "AAAA"}}]
+    memory.compile_context(query="q", token_budget=0, fragments=fragments, ttl_seconds=999)
+    copy = open_memory("copy.db")
+    with TestClient(create_app(memory)) as old, TestClient(create_app(copy)) as new:
+        exported = old.get("/export").content
+        for _ in range(2):
+            result = new.post("/import", content=exported).json()
+            assert [result[key] for key in ("imported", "links", "sources", "skipped")] == [
+                602,
+                3,
+                1,
+                [],
+            ]
+        settle(copy)
+        assert new.get("/export").content == exported
+        assert copy.status()["bytes"] == memory.status()["bytes"]
+        assert copy.list_sources() == memory.list_sources()
+        newer = new.post("/import", content=exported.replace(b'"version":1', b'"version":2'))
+        assert (newer.status_code, newer.json()["imported"]) == (422, 0)
+        odd = [
+            {"fact": "x", "expires_at": at}
+            for at in ("9998-01-01T00:00Z", "0001-01-01T00:00Z", "soon")
+        ]
+        odd.append({"type": "link", "from": ada, "to": "n_1", "relation": "r", "to_entity": "Eve"})
+        assert (
+            new.post("/import", content="\n".join(map(json.dumps, odd))).json()["skipped_count"]
+            == 4
+        )
+        assert limits.MAX_EXPORTS in [
+            row["value"] for row in copy.policy.inventory() if row["route"] == "GET /export"
+        ]
+
+
+def test_a_backup_of_a_live_store_has_everything_and_is_private(tmp_path):
+    db, copy = tmp_path / "memory.db", tmp_path / "copy.db"
+    with running(demo(db)) as server:
+        httpx.post(
+            f"{server.url}/remember_extracted", json={"text": "\n".join(map(str, range(722)))}
+        )
+        command = [sys.executable, "-m", "demo_app.cli", "--db", db, "--backup", copy]
+        first, again = (subprocess.run(command, capture_output=True, check=False) for _ in range(2))
+        assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
+    assert (first.returncode, b"replaces nothing" in again.stderr) == (0, True)
+    with Memory(copy) as memory:
+        assert memory.status()["facts"] == 722
