@@ -40,13 +40,13 @@ def milliseconds(call: Callable[[], object]) -> float:
     return 1000 * median(times)
 
 
-def import_rate(db: Path, count: int) -> float:
-    body = facts(count)
-    with running(demo(db)) as server, httpx.Client(base_url=server.url, timeout=600) as http:
+def import_rate(db: Path, count: int, queue: int) -> float:
+    body, env = facts(count), {"LIMITS_MAX_AUTOGRAPH_QUEUE": str(queue)}
+    with running(demo(db), env) as server, httpx.Client(base_url=server.url, timeout=600) as http:
         start = time.perf_counter()
         assert http.post("/import", content=body).json()["imported"] == count
         rate = count / (time.perf_counter() - start)
-        while any(map(http.get("/status").json().get, ("autograph_queued", "autograph_behind"))):
+        while http.get("/status").json()["autograph_queued"]:
             time.sleep(0.5)
     return rate
 
@@ -82,7 +82,9 @@ def files_and_transcripts(folder: str) -> Iterator[list[str]]:
 
 
 def measure(folder: str, count: int) -> list[float]:
-    rate = import_rate(db := Path(folder, f"{count}.db"), count)
+    rate = import_rate(Path(folder, f"import-{count}.db"), count, int(limits.MAX_AUTOGRAPH_QUEUE))
+    # With room in the queue for all, the graph is made in the facts' order at either size.
+    import_rate(db := Path(folder, f"graph-{count}.db"), count, count)
     with Memory(db) as memory:
         seed = memory.recall(query="Atlas", limit=1)["memories"][0]["id"]
         assert memory.why(decision=seed)["truncated"]

@@ -106,6 +106,14 @@ def test_derive_prints_a_policy_that_loads(run, tmp_path):
     assert "[route.tools.save]" in run("derive", "tests.test_derive:server")[1]
 
 
+def test_derive_reads_yaml_words_as_words(run, tmp_path):
+    parameter = "{name: on, in: query, schema: {type: string, maxLength: 3}}"
+    text = "openapi: 3.1.0\ninfo: {version: 2026-01-01}\n"
+    text += f"paths: {{/x: {{get: {{parameters: [{parameter}]}}}}}}"
+    (tmp_path / "api.yaml").write_text(text)
+    assert "on = { max_chars = 3 }" in run("derive", tmp_path / "api.yaml")[1]
+
+
 def test_audit_lists_what_is_unbounded_and_fails_for_what_matches_nothing(run, tmp_path):
     def audit(text, source="tests.test_derive:app"):
         (path := tmp_path / "audited.toml").write_text(text)

@@ -317,6 +317,7 @@ def test_the_rule_that_can_be_stated_is():
     ("schema", "taken"),
     [
         ({"enum": ["red", "blue"]}, "purple"),
+        ({"type": "string", "format": "base64", "maxLength": 90}, "A" * 120),
         ({"const": "x" * 200}, "x" * 200),
         ({"type": "string", "format": "uuid"}, "urn:uuid:00000000-0000-0000-0000-000000000001"),
     ],

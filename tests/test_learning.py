@@ -11,9 +11,17 @@ import pytest
 from fastapi import FastAPI, Request, Response
 
 from benchmarks.servers import asgi, running
-from limits_middleware import LimitExceeded, LimitsMiddleware, Policy, PolicyError, limits, protect
+from limits_middleware import (
+    LimitExceeded,
+    LimitsMiddleware,
+    Policy,
+    PolicyError,
+    Rule,
+    limits,
+    protect,
+)
 from limits_middleware.cli.main import main
-from tests.harness import Spy, call, dumps
+from tests.harness import Spy, call, dumps, route
 
 JSON = {"content-type": "application/json"}
 
@@ -175,6 +183,21 @@ async def test_one_clients_outlier_sets_no_cap(recorded, learn, clients, repeats
     policy, written = learn()
     assert "text reached 99,000" in written
     assert [admits(policy, {key: "x" * 9000}) for key in ("text", "own")] == [False, False]
+
+
+async def test_learning_loosens_no_rule_and_takes_nothing_for_what_it_is_not(folder, learn):
+    own = route("POST /api/search", fields={"params.a": Rule(max_bytes=100)})
+    upload = {"content-type": "application/octet-stream"}
+    async with recording(LimitsMiddleware(service(), own, record=folder)) as post:
+        for _ in range(40):
+            await post(
+                {"jsonrpc": "2.0", "params": {"a": "x" * 90}}, "/api/search?a=1&sk_live_token"
+            )
+            await post({"a": 1}, "/api/users/me/notes", headers=upload)
+    merged = own.merge(learn()[0])
+    assert [admits(merged, {"params": {"a": "x" * size}}) for size in (100, 101)] == [True, False]
+    assert admits(merged, b"\x89PNG", "/api/users/me/notes")
+    assert "sk_live" not in (folder / "sizes-1.json").read_text()
 
 
 async def test_what_two_clients_send_is_no_outlier(recorded, learn):

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 from contextlib import asynccontextmanager
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from fastapi import APIRouter, Body, FastAPI, Form, Header, Query, Request, UploadFile
@@ -208,11 +208,20 @@ def test_what_cannot_be_derived_is_said_and_the_rest_still_is():
     def who(name: Annotated[Four, Header()]):
         pass
 
+    @app.post("/tags")
+    def tags(tags: Annotated[list[dict[Four, int]], Rule(max_bytes=4)]):
+        pass
+
+    @app.post("/any")
+    def anything(text: Annotated[Any, Body()]):
+        pass
+
     with pytest.warns(UserWarning) as caught:
+        assert TestClient(app).post("/any", content="plain").status_code == 200
         assert TestClient(app).post("/notes", json={"title": "large"}).status_code == 413
     said = " ".join(str(warning.message) for warning in caught)
-    assert "/odd has no schema" in said
-    assert "header parameter 'name'" in said
+    for words in ("/odd has no schema", "header parameter 'name'", "is no string", "keys of [*]"):
+        assert words in said
 
 
 def test_mistakes_are_raised_at_the_call():

@@ -84,7 +84,7 @@ def _matching(terms: Sequence[str], workspace: str) -> str:
     """Each term is quoted, so none is FTS syntax. The index itself tells the workspaces apart."""
     quoted = " OR ".join('"{}"'.format(for_the_index(term).replace('"', '""')) for term in terms)
     if workspace == DEFAULT_WORKSPACE:
-        return f"(text : ({quoted})) NOT labels : {_NOT_DEFAULT}"
+        return f"({quoted}) NOT labels : {_NOT_DEFAULT}"
     return f"(text : ({quoted})) AND labels : {_label(workspace)}"
 
 

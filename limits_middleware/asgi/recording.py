@@ -158,7 +158,9 @@ class _Copy:
             digest = blake2b(repr(self._ticket.gate.identify(scope)).encode(), digest_size=2)
             client, query = int.from_bytes(digest.digest()), scope.get("query_string", b"")
             brief = BodyHeaders(types=tuple(value[:300] for value in headers.types[:1]))
-            self._recorder.submit(Sample(self._route, client, brief, query, size, self._chunks))
+            self._recorder.submit(
+                Sample(self._route, client, brief, query, size, self._chunks, self._ticket.route)
+            )
             self._kept = 0
         self._done = True
         self._let_go()

@@ -8,6 +8,7 @@ from inspect import isclass
 from typing import Any
 
 from starlette.routing import PARAM_REGEX
+from starlette.staticfiles import StaticFiles
 
 from limits_middleware.asgi.wrapped import innermost
 from limits_middleware.policy.matching import Match, normalise
@@ -93,4 +94,7 @@ def _served(routes: object, prefix: str) -> Iterator[Served]:
         elif inner := getattr(innermost(getattr(route, "app", None)), "routes", None):
             yield from _served(inner, path)
         else:
-            yield Served((), path.rstrip("/") + _BELOW, route, is_mount=True)
+            is_static = isinstance(getattr(route, "app", None), StaticFiles)
+            yield Served(
+                ("GET",) if is_static else (), path.rstrip("/") + _BELOW, route, is_mount=True
+            )

@@ -47,12 +47,19 @@ def _document(path: Path) -> Any:
     if path.suffix.lower() not in (".yaml", ".yml"):
         try:
             return json.loads(data)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{path} is not JSON ({error}). Name a YAML file *.yaml.") from None
     require_extra("yaml", "yaml")
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """OpenAPI is YAML 1.2, in which ``on`` and ``no`` are words."""
+
+    words = {"true": True, "false": False}
+    Loader.add_constructor(
+        "tag:yaml.org,2002:bool", lambda _, node: words.get(node.value.lower(), node.value)
+    )
     try:
-        return yaml.safe_load(data)
-    except (yaml.YAMLError, ValueError) as error:
+        return yaml.load(data, Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not YAML: {error}") from None

@@ -107,7 +107,7 @@ def _joined(measures: Iterable[Measure | None]) -> Measure:
 
 
 def _written(option: str, amount: int) -> int | str:
-    is_a_size = OPTIONS[option].unit == "bytes" and amount >= KIB
+    is_a_size = OPTIONS[option].unit == "bytes" and amount % KIB == 0
     return format_amount(amount, "bytes") if is_a_size else amount
 
 
@@ -115,6 +115,7 @@ class _Route:
     def __init__(self, name: str, sizes: RouteSizes, learned: Learned) -> None:
         self._name, self._whole, self._learned = name, sizes.whole, learned
         self._groups = {group: tree.settle() for group, tree in sizes.groups.items()}
+        self._in_force = sizes.caps
         self._arguments: dict[str, Any] = {}
         self._max_body = UNLIMITED  # no cap inside the body is larger
         self._bound = {"string": UNLIMITED, "container": UNLIMITED}  # for what has no rule
@@ -214,7 +215,7 @@ class _Route:
                 if is_fixed and 2 * seen.size <= self._bound[overall] <= _SMALLEST_CAP:
                     continue
                 if _needs_a_rule(seen, self._bound[overall]):
-                    declared.options[option] = _written(option, min(seen.cap(), self._max_body))
+                    declared.options[option] = self._cap(group, option, path, seen)
                     self._comment(group, place, seen.described(OPTIONS[option].unit))
         of = {step: found[0] for step, found in below.items()}
         named = {step: found for step, found in of.items() if isinstance(step, str)}
@@ -230,19 +231,27 @@ class _Route:
         return {"*": rest} | self._flat("query", tree, seen.cap())
 
     def _flat(self, group: str, tree: Field, bound: int) -> dict[str, Rule]:
-        rules, most = {}, self._max_body if group == "fields" else UNLIMITED
+        rules = {}
         for name, inner in tree.keys.items():
             options: dict[str, Any] = {}
             text = self._seen((inner.item or Field()).measure("string"), "string", name)
             if _needs_a_rule(text, bound):
-                options["max_bytes"] = _written("max_bytes", min(text.cap(), most))
+                options["max_bytes"] = self._cap(group, "max_bytes", (name,), text)
                 self._comment(group, flat_name(name), text.described("bytes"))
             if (repeats := self._seen(inner.measure("array"), "container", name)).size > 1:
-                options["max_count"] = repeats.cap()
+                options["max_count"] = self._cap(group, "max_count", (name,), repeats)
                 self._comment(group, flat_name(name), repeats.described("items"))
             if options:
                 rules[flat_name(name)] = Rule(**options)
         return rules
+
+    def _cap(self, group: str, option: str, path: Path, seen: _Seen) -> int | str:
+        """No more than a cap that is in force already, unless the traffic was larger than that."""
+        in_force = self._in_force.get(f"{group} {option} {format_path(path)}", UNLIMITED)
+        most = in_force if seen.size <= in_force else UNLIMITED
+        return _written(
+            option, min(seen.cap(), most, UNLIMITED if group == "query" else self._max_body)
+        )
 
     def _set(self, setting: str, kind: str, least: int) -> int:
         seen = self._seen(self._whole.sizes.get(kind, Measure()), place=f"the {kind}")

@@ -1,17 +1,22 @@
 """Reading one request into a route's sizes. It is parsed as an app would, and then let go."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from limits_middleware.observe.sizes.tree import MOST_KEYS, Field, RouteSizes, looks_like_a_name
+from limits_middleware.policy.compiled import Route
+from limits_middleware.rules.paths import format_path
 from limits_middleware.scan.formats.part_headers import read_boundary, read_part
-from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.headers import URLENCODED, BodyHeaders
 
 _DEEPEST_PATH = 16
 _MOST_PAIRS = 100_000
 _LINES = (b"ndjson", b"jsonl", b"json-seq")
+_LOOSE_LABELS = (b"", b"text/plain", URLENCODED)
+_OPENS_LIKE_JSON = re.compile(rb"\s*[\[{]")
 
 
 class Sample(NamedTuple):
@@ -22,6 +27,7 @@ class Sample(NamedTuple):
     size: int
     chunks: list[bytes] | None
     """The body, or None if there was no room for a copy."""
+    in_force: Route
 
 
 class _Text(int):
@@ -47,11 +53,15 @@ class Measuring:
 
     def take(self, sample: Sample, body: bytes | None) -> None:
         whole = self._route.whole
+        if whole.samples < 3 or whole.samples % 100 == 0:
+            self._route.caps = _caps_of(sample.in_force)
         if sample.query:
             self._note_pairs("query", _pairs(sample.query))
         if sample.size:
             try:
-                format = "unread" if body is None else self._read(body, sample.headers)
+                format = (
+                    "unread" if body is None else self._read(body, sample.headers, sample.in_force)
+                )
             except (ValueError, RecursionError):
                 format = "raw"
             self._note(whole, "body", sample.size)
@@ -70,7 +80,7 @@ class Measuring:
             if len(field.keys) >= MOST_KEYS:
                 field.drop_unsettled()
 
-    def _read(self, body: bytes, headers: BodyHeaders) -> str:
+    def _read(self, body: bytes, headers: BodyHeaders, route: Route) -> str:
         """Returns the body's format."""
         if headers.names_a_boundary:
             self._note_pairs("form", _parts(body, headers))
@@ -81,12 +91,21 @@ class Measuring:
                 self._walk(_parsed(line), self._group("fields"))
             self._note(self._route.whole, "line", max(map(len, lines)))
             return "jsonl"
-        if headers.is_form and not body.lstrip().startswith((b"{", b"[")):
+        if headers.is_form and not _OPENS_LIKE_JSON.match(body):
             self._note_pairs("form", _pairs(body))
             return "form"
+        is_json = route.settings.format == "json"
+        # An upload may happen to be JSON. curl and browsers label JSON as a form or as text.
+        is_mislabelled = headers.media_type in _LOOSE_LABELS and _OPENS_LIKE_JSON.match(body)
+        if not (is_json or is_mislabelled or headers.media_type.endswith(b"json")):
+            return "raw"
         document = _parsed(body)
         calls = document if isinstance(document, list) else [document]
-        if not calls or not all(isinstance(call, dict) and "jsonrpc" in call for call in calls):
+        if (
+            is_json
+            or not calls
+            or not all(isinstance(call, dict) and "jsonrpc" in call for call in calls)
+        ):
             self._walk(document, self._group("fields"))
             return "json"
         for call in calls:
@@ -174,6 +193,15 @@ class Measuring:
             self._largest[place] = size
 
 
+def _caps_of(route: Route) -> dict[str, int]:
+    return {
+        f"{group} {option} {format_path(rule.path)}": int(rule.options[option])
+        for group, rules in route.rules.items()
+        for rule in rules
+        for option in rule.options.keys() & {"max_bytes", "max_items", "max_count"}
+    }
+
+
 def _parsed(text: bytes) -> Any:
     return json.loads(text, parse_int=_Number.of, parse_float=_Number.of)
 
@@ -184,7 +212,8 @@ def _utf8_size(text: str) -> int:
 
 def _pairs(encoded: bytes) -> list[tuple[str, int]]:
     # As Latin-1, each byte is one character.
-    text = encoded.decode("latin-1")
+    # A piece without = is not a name: it may be a token, or any text that curl labelled a form.
+    text = re.sub(r"(?<![^&])(?=[^=&]++(?:&|\Z))", "=", encoded.decode("latin-1"))
     pairs = parse_qsl(text, keep_blank_values=True, encoding="latin-1", max_num_fields=_MOST_PAIRS)
     return [(name.encode("latin-1").decode(errors="replace"), len(value)) for name, value in pairs]
 

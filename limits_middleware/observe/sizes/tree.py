@@ -102,9 +102,12 @@ class RouteSizes:
 
     whole: Field = field(default_factory=Field)
     groups: dict[str, Field] = field(default_factory=dict)
+    caps: dict[str, int] = field(default_factory=dict)
+    """Those in force, by group, option and path, so that learning doesn't loosen them."""
 
     def absorb(self, other: "RouteSizes") -> Self:
         self.whole.absorb(other.whole)
+        self.caps |= other.caps
         for name, tree in other.groups.items():
             self.groups.setdefault(name, Field()).absorb(tree)
         return self
@@ -116,9 +119,10 @@ class RouteSizes:
         """This never has an unsettled key."""
         settled = {name: Field().absorb(tree).settle() for name, tree in self.groups.items()}
         groups = {name: tree.to_json() for name, tree in settled.items()}
-        return {"whole": self.whole.to_json(), "groups": groups}
+        return {"whole": self.whole.to_json(), "groups": groups, "caps": self.caps}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         groups = {name: Field.from_json(tree) for name, tree in saved["groups"].items()}
-        return cls(Field.from_json(saved["whole"]), groups)
+        caps = {place: int(amount) for place, amount in saved["caps"].items()}
+        return cls(Field.from_json(saved["whole"]), groups, caps)

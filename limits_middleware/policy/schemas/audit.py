@@ -93,7 +93,7 @@ def idle_rules(policy: CompiledPolicy, operations: Sequence[Operation]) -> Itera
     """A sentence for each route and rule that no request to the app would meet."""
     served, earlier = [*_matches(operations)], list[Match]()
     for route in policy.routes:
-        met = [o for match, o in served if any(ours.meets(match) for ours in route.matches)]
+        met = [operation for ours in route.matches for operation in _reached(ours, served)]
         is_hidden = all(any(match.covers(ours) for match in earlier) for ours in route.matches)
         earlier += route.matches
         if route.settings.optional:
@@ -106,7 +106,9 @@ def idle_rules(policy: CompiledPolicy, operations: Sequence[Operation]) -> Itera
         elif all(operation.spec is not None for operation in met):
             query = {name: None for operation in met for name in query_of([operation])}
             bodies = [body_of([operation])[1].bounds for operation in met]
-            yield from _idle_in(route, "query", [Bounds(properties=query or {"": None})])
+            yield from _idle_in(
+                route, "query", [Bounds({"object": 0} if query else {}, properties=query)]
+            )
             yield from _idle_in(route, "fields", bodies)
 
 
@@ -129,6 +131,14 @@ def _matches(operations: Sequence[Operation]) -> Iterator[tuple[Match, Operation
             yield from ((Match.parse(text), operation) for text in operation.matches)
         except PolicyError:  # no route could name it
             continue
+
+
+def _reached(ours: Match, served: Sequence[tuple[Match, Operation]]) -> Iterator[Operation]:
+    for match, operation in served:
+        if ours.meets(match):
+            yield operation
+        if match.covers(ours):  # no request gets past it
+            return
 
 
 def _idle_in(route: Route, group: str, schemas: Sequence[Bounds | None]) -> Iterator[str]:

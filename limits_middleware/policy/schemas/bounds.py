@@ -140,6 +140,12 @@ class SchemaReader:
                 size = schema.get(keyword)
                 usable = type(size) in (int, float) and 0 <= size < UNLIMITED  # type: ignore[operator]
                 sizes[kind] = int(size) if usable else UNLIMITED  # type: ignore[arg-type]
+        if (
+            "base64" in f"{schema.get('format')} {schema.get('contentEncoding')}"
+            and "string" in sizes
+        ):
+            # pydantic's maxLength is of the decoded bytes. There is room for line ends as well.
+            sizes["string"] = min(sizes["string"] * 3 // 2 + 8, UNLIMITED)
         if schema.get("format") == "uuid" and sizes.get("string") == UNLIMITED:
             sizes["string"] = _ROOM_FOR_A_WORD
         items = [*as_list(schema.get("prefixItems")), schema.get("items")]

@@ -21,9 +21,11 @@ class Declared:
 
     options: dict[str, Any] = field(default_factory=dict)
     below: dict[str | Wildcard, "Declared"] = field(default_factory=dict)
+    is_on_keys: bool = False
+    """A rule was written on an object's keys, where none can apply."""
 
     def __bool__(self) -> bool:
-        return bool(self.options) or any(self.below.values())
+        return bool(self.options) or self.is_on_keys or any(self.below.values())
 
 
 def declared_in(document: Any, schema: object) -> Declared:
@@ -36,6 +38,7 @@ def declared_in(document: Any, schema: object) -> Declared:
         if SCHEMA_KEYWORD in table:
             for option, value in options_of(rule_in_schema(table[SCHEMA_KEYWORD])).items():
                 place.options[option] = _looser(option, place.options.get(option, value), value)
+        place.is_on_keys |= SCHEMA_KEYWORD in as_table(table.get("propertyNames"))
         through = (*through, reference := table.get("$ref"))  # noqa: PLW2901
         is_a_loop = reference is not None and through.count(reference) > 2
         if work < MAX_WORK and len(through) < MAX_DEPTH and not is_a_loop:
@@ -64,7 +67,7 @@ def _leads_to_a_rule(document: Any, schema: object) -> bool:
     pending, seen = [schema], set()
     while pending:
         if isinstance(given := pending.pop(), Mapping) and id(given) not in seen:
-            if SCHEMA_KEYWORD in given:
+            if SCHEMA_KEYWORD in {*given, *as_table(given.get("propertyNames"))}:
                 return True
             seen.add(id(given))
             pending += (part for _, part in _parts(document, given))

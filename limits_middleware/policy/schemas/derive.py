@@ -2,7 +2,7 @@
 
 import asyncio
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from limits_middleware.policy.schemas.operations import Operation
 from limits_middleware.policy.schemas.stating import (
     flat_name,
     flat_rule,
+    misplaced,
     rules_for,
     unbounded,
 )
@@ -60,11 +61,11 @@ def from_operations(operations: Iterable[Operation], *, name_formats: bool = Fal
         takes_a_body = any(o.content or o.method in BODY_METHODS for o in group)
         if not formats and takes_a_body:
             loose.append("$")
-        _warn_of_unusable(name, group, body.declared if not formats else Declared())
+        _warn_of_unusable(name, _unusable(group, formats, body))
         arguments["query"] = {name: rule for name, rule in query.items() if rule}
         if group[0].spec is not None or _is_in_the_way(group[0], alike):
             derived.routes.append(RoutePolicy(group[0].matches, **arguments))
-        if "json" in formats:
+        if "json" in formats and (arguments["fields"] or arguments["format"] is not ...):
             derived.json_bodies[name] = body
         if loose:
             derived.unbounded[name] = loose
@@ -84,7 +85,9 @@ def _for_body(
         loose += unbounded(*body)
         rules = rules_for(*body)
         is_implied = formats == ("json",) and rules
-        is_named = (name_formats or rules) and not is_implied
+        # FastAPI gives text of any kind to a body that may be a string.
+        may_be_text = body.bounds is None or "string" in body.bounds.sizes
+        is_named = (rules or (name_formats and not may_be_text)) and not is_implied
         return {"fields": rules, "format": formats if is_named else ...}
     fields = {}
     for name, bounds in body.bounds.properties.items() if body.bounds else ():
@@ -96,15 +99,21 @@ def _for_body(
     return {"fields": fields, "format": "form"} if fields else {}
 
 
-def _warn_of_unusable(name: str, operations: Sequence[Operation], of_body: Declared) -> None:
-    places = ["a body that may be neither JSON nor a form"] if of_body else []
-    places += [
-        f"the {place} parameter {parameter!r}"
-        for operation in operations
-        for place in ("path", "header", "cookie")
-        for parameter, given in operation.parameters(place).items()
-        if declared_in(operation.document, given.get("schema"))
-    ]
+def _unusable(
+    operations: Sequence[Operation], formats: tuple[str, ...], body: Input
+) -> Iterator[str]:
+    if "json" in formats:
+        yield from misplaced(*body)
+    elif not formats and body.declared:
+        yield "a body that may be neither JSON nor a form"
+    for operation in operations:
+        for place in ("path", "header", "cookie"):
+            for name, given in operation.parameters(place).items():
+                if declared_in(operation.document, given.get("schema")):
+                    yield f"the {place} parameter {name!r}"
+
+
+def _warn_of_unusable(name: str, places: Iterable[str]) -> None:
     for place in places:
         warnings.warn(f"{name}: a Rule can't be applied to {place}.", stacklevel=4)
 
@@ -113,6 +122,7 @@ def from_mcp_tools(tools: Any, match: str) -> Derived:
     derived, rules = Derived(), {}
     for name, arguments in tool_inputs(tools).items():
         rules[name] = rules_for(*arguments)
+        _warn_of_unusable(name, misplaced(*arguments))
         if loose := [path for path in unbounded(*arguments) if path != "$"]:
             derived.unbounded[name] = loose
     derived.routes.append(RoutePolicy(match, format="mcp", tools=rules))

@@ -77,6 +77,19 @@ def unbounded(bounds: Bounds | None, declared: Declared, path: Path = ()) -> Ite
             yield from unbounded(child, inner, (*path, step))
 
 
+def misplaced(bounds: Bounds | None, declared: Declared, path: Path = ()) -> Iterator[str]:
+    """The places with a declared option that measures nothing there."""
+    place, kinds = format_path(path), (bounds or Bounds()).sizes.keys()
+    if declared.options.keys() & _CAPS_A_STRING and "string" not in kinds:
+        yield f"{place}, which is no string. Put it on the items, or use max_json_bytes"
+    if "max_items" in declared.options and not kinds - {"string"}:
+        yield f"{place}, which has no items"
+    if declared.is_on_keys:
+        yield f"the keys of {place}. Use the setting max_key_bytes"
+    for step, inner in children(bounds or Bounds(), declared) if declared else ():
+        yield from misplaced(*inner, (*path, step))
+
+
 def flat_rule(bounds: Bounds | None, declared: Declared) -> Rule | None:
     """For a form field or query parameter: one string, or a repeated one."""
     options: dict[str, Any] = {}
