@@ -18,6 +18,8 @@ from demo_app.store import facts, graph
 from demo_app.store.database import Connection
 from demo_app.store.facts import Among
 
+_MENTIONS_READ = 1000  # a fact that is caught up late is tied after newer ones
+
 
 class Why(InWorkspace):
     decision: Words
@@ -82,7 +84,7 @@ def _mentions(context: Context, db: Connection, node: str) -> tuple[list[Result 
         context.limits["MAX_ENTITY_FACTS"],
         int(context.limits["DEFAULT_BODY_BUDGET_CHARS"]),
     )
-    rows, found = graph.mentions(db, node, most + 1), []
+    rows, found = graph.mentions(db, node, most + 1, max(most + 1, _MENTIONS_READ)), []
     for fact_id, chars in rows[:most]:
         if chars <= room:
             room -= chars

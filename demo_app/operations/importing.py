@@ -86,6 +86,8 @@ class Import:
             return moment.timestamp() if moment else None
 
         now, expires_at = time.time(), seconds(given.expires_at) or expires_at
+        if expires_at is not None and expires_at <= now:  # it would take a live one with it
+            raise Problem(422, "expires_at: it has expired.")
         self._context.expiry(None if expires_at is None else int(expires_at - now))
         is_dated = "stored_at" in given.model_fields_set
         return {

@@ -1,5 +1,6 @@
 """Reading the files that a caller names: regular UTF-8 files under a root, in bounded reads."""
 
+import codecs
 import os
 import stat
 from collections.abc import Mapping
@@ -44,7 +45,7 @@ def read_lines(context: Context, path: str, offset: int) -> Lines:
     room = min(table["MAX_BATCH_BYTES"], table["MAX_TRANSCRIPT_BYTES"])
     cap, lines, skipped = min(table["MAX_JSONL_LINE_BYTES"], room), [], list[Result]()
     with _open(context, path, "/path") as file:
-        _go_to_a_line(file, offset)
+        _go_to(file, offset)
         size, has_more = 0, True
         for _ in range(table["MAX_BATCH_EVENTS"]):
             line = rest = file.readline(cap + len(b"\r\n"))
@@ -69,22 +70,19 @@ def read_lines(context: Context, path: str, offset: int) -> Lines:
     return Lines("".join(lines), offset, has_more, skipped)
 
 
-def _go_to_a_line(file: BinaryIO, offset: int) -> None:
+def _go_to(file: BinaryIO, offset: int) -> None:
     if b"\0" in file.read(4):
         raise Problem(422, "path: the file is not UTF-8 text.")
     if offset > (size := os.fstat(file.fileno()).st_size):
         raise Problem(422, f"offset: the file has only {size} bytes.")
-    file.seek(max(offset - 1, 0))
-    # A last line may have been read before its line end was written.
-    if 0 < offset < size and not {*file.read(2)} & {*b"\r\n"}:
-        raise Problem(422, "offset: no line starts there. Give 0, or a next_offset.")
     file.seek(offset)
 
 
 def _is_unfinished(last_line: bytes) -> bool:
     """A record that an agent is still writing is left for the next call."""
     try:
-        return last_line.startswith(b"{") and orjson.loads(last_line) is None
+        text = last_line.removeprefix(codecs.BOM_UTF8)
+        return text.startswith(b'{"') and b"\r{" not in text and orjson.loads(text) is None
     except orjson.JSONDecodeError:
         return True
 

@@ -14,7 +14,10 @@ _FUNCTION_WORDS = frozenset(
     where which who whom why will with would you your""".split()  # noqa: SIM905
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])[ \t]+|(?<=[。！？])|[\r\n\u2028\u2029]+")
-_TITLES = frozenset(("dr", "mr", "mrs", "ms", "prof", "st", "mt"))
+_TITLES = frozenset(("Dr", "Mr", "Mrs", "Ms", "Prof", "St", "Mt"))
+_TITLE = re.compile(r"\b(?:Dr|Mr|Mrs|Ms|Prof)\. ")
+_LETTERED = frozenset("plan option vitamin type model team appendix phase grade class".split())  # noqa: SIM905
+_NAME_BEFORE = re.compile(r"[A-Za-z]+ \Z")
 _MONTHS = frozenset("jan feb mar apr jun jul aug sep sept oct nov dec".split())  # noqa: SIM905
 _SHORTENED = frozenset("inc ltd co corp jr sr etc no fig approx dept a.m p.m ph.d".split())  # noqa: SIM905
 _LAST_WORD = re.compile(r"(?<![\w.])([A-Za-z][A-Za-z.]*)\.\Z")
@@ -26,6 +29,7 @@ _TERM = re.compile(rf"((?:\w(?<![{_JOINED}])|[^\x00-\x7f{_JOINED}])+)|([{_JOINED
 _PIECE = re.compile(
     rf"(?=([{THAI_AND_ITS_KIN}]{{4}}|[{KANA}]{{3}}|[{HAN_AND_HANGUL}].|.[{HAN_AND_HANGUL}]))"
 )
+_HAN = re.compile("[\u4e00-\u9fff]")  # one may be a word, which is the last thing to try
 _LONGEST_JOINED_WORD = 24
 _WORD = re.compile(r"\w+(?:-\w+)*|[^\w\s]")
 _LONGEST_VERB_PHRASE = 3  # "is part of"
@@ -51,10 +55,17 @@ def _is_after_an_abbreviation(text: str, gap: re.Match[str]) -> bool:
     if not last or not following or not gap[0].startswith((" ", "\t")):
         return False
     word, next_word = last[1].lower(), following[1]
-    if word in _TITLES or word in ("e.g", "i.e", "vs", "cf"):
+    if word in ("e.g", "i.e", "vs", "cf"):
         return True
-    if _INITIALS.fullmatch(last[1]):  # "J. Smith" goes on, and "plan B. It works" doesn't
-        return not (next_word[0].isupper() and next_word.lower() in _FUNCTION_WORDS)
+    # "J. Smith" goes on. "Main St. He" doesn't, and nor does "Plan B. Carol".
+    follows_a_name = _NAME_BEFORE.search(text, max(last.start() - 20, 0), last.start())
+    if next_word[0].isupper() and (last[1] in _TITLES or _INITIALS.fullmatch(last[1])):
+        ends_a_name = (
+            follows_a_name and len(word) == 1 and follows_a_name[0].lower().strip() in _LETTERED
+        )
+        return not ends_a_name and next_word.lower() not in _FUNCTION_WORDS
+    if last[1] in _TITLES or _INITIALS.fullmatch(last[1]):
+        return True
     return (word in _SHORTENED or word in _MONTHS) and not next_word[0].isupper()
 
 
@@ -70,21 +81,25 @@ def terms(query: str, count: int, is_known: Callable[[str], bool] = lambda term:
         if word or (may_be_one and joined not in words and is_known(joined)):
             words[word or joined] = None
         elif joined not in words:
-            words |= dict.fromkeys(_PIECE.findall(joined) or [joined])
+            pieces = _PIECE.findall(joined) or [joined]
+            is_unheard = may_be_one and not any(map(is_known, pieces))
+            words |= dict.fromkeys(
+                [*pieces, *(_HAN.findall(joined) if is_unheard and len(joined) > 3 else ())]
+            )
     kept = [word for word in words if word not in _FUNCTION_WORDS] or [*words]
     return Terms(kept[:count], len(kept) > count)
 
 
 def bare_name(name: str) -> str:
     """ "Dr. Smith" and "Acme Inc." as the graph has them."""
-    return " ".join(word for word in name.replace(".", " ").split() if word.lower() not in _TITLES)
+    return _TITLE.sub("", name.title()).replace(".", " ")
 
 
 def names_and_statements(text: str) -> Iterator[str | tuple[str, str, str]]:
     """Each run of capitalised words, and each ``Subject verb Object`` after both of its names."""
     for sentence in sentences(text):
-        words = _WORD.findall(sentence.replace(". ", " "))  # such a stop ends an abbreviation
-        words = [word for word in words if word.lower() not in _TITLES]
+        # Inside a sentence, a full stop ends an abbreviation.
+        words = _WORD.findall(_TITLE.sub("", sentence).replace(". ", " "))
         spans: list[tuple[int, int]] = []
         for index, word in enumerate(words):
             if word[0].isupper() and word.lower() not in _FUNCTION_WORDS:

@@ -1,35 +1,41 @@
 """What was said in a transcript: ``User:`` and ``Assistant:`` turns, or agents' JSON Lines."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import Any
 
-import orjson
-
 _TURN_START = re.compile(r"^(?:user|assistant|system|tool):", re.IGNORECASE | re.MULTILINE)
-_LINE = re.compile(r"[^\n]+")
+_LINE = re.compile(r"[^\r\n]+")
 _OPENS_LIKE_JSON = re.compile(r"\s*\{")
+_RECORD = re.compile(r'^\{"[^\n]{0,999}?"(?:role|message|payload)":', re.MULTILINE)
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_VALUES = 500_000  # in a line that we parse; many more would take more than its cost
 _DEEPEST = 8
+_OF_BYTES = ("image", "audio", "document", "file")  # kinds of part that say nothing as text
 # A record with one of these keys and nothing said is an agent's own bookkeeping.
-_OF_AN_AGENT = frozenset(("sessionId", "session_id", "uuid", "messageId", "payload", "snapshot"))
+_OF_AN_AGENT = frozenset(("sessionId", "session_id", "uuid", "messageId", "payload", "leafUuid"))
+_SAID = ("summary", "content", "message", "result", "text")
 
 
 def turns(text: str) -> Iterator[str]:
-    if _OPENS_LIKE_JSON.match(text):
+    # A log may have stray lines, even at its start. A conversation may quote a record.
+    record, start = _RECORD.search(text), _TURN_START.search(text)
+    if _OPENS_LIKE_JSON.match(text) or (record and (not start or record.start() < start.start())):
         found = (turn for line in _LINE.finditer(text) for turn in _of_line(line[0]))
     else:
         starts = chain([0], (start.start() for start in _TURN_START.finditer(text)), [len(text)])
         found = (text[start:end] for start, end in pairwise(starts))
-    return filter(None, map(str.strip, found))
+    # An agent that cuts its output short may leave half of an emoji.
+    return (_LONE_SURROGATE.sub("\ufffd", turn) for turn in map(str.strip, found) if turn)
 
 
 def _of_line(line: str) -> list[str]:
     """A line that is no record of a kind that we know is kept as it is."""
     try:
-        record: Any = orjson.loads(line) if sum(map(line.count, "[{,")) <= _MOST_VALUES else None
-    except orjson.JSONDecodeError:
+        record: Any = json.loads(line) if sum(map(line.count, "[{,")) <= _MOST_VALUES else None
+    except (ValueError, RecursionError):
         return [line]
     match record:
         case {"message": {"content": _} as message} | {"payload": {"role": _} as message}:
@@ -38,10 +44,9 @@ def _of_line(line: str) -> list[str]:
             return _of_message(record, None)
         case {"payload": {"type": str(kind)} as part} if "_call" in kind:
             return _of_message({"content": [part]}, "assistant")
-        case {"type": "summary", "summary": str(summary)}:
-            return [f"Summary: {summary}"]
-        case {"type": str()} if record.keys() & _OF_AN_AGENT:
-            return []
+        case {"type": str(kind)} if record.keys() & _OF_AN_AGENT:
+            said = (record[key] for key in _SAID if isinstance(record.get(key), str))
+            return [f"{kind.capitalize()}: {words}" for words in said]
     return [line]
 
 
@@ -52,8 +57,9 @@ def _of_message(message: dict[str, Any], default_role: object) -> list[str]:
     said, results = [], []
     for part in chain(_listed(content), _listed(calls)):
         match part:
-            case {"type": "tool_result", "content": result} | {"call_id": _, "output": result}:
-                results.append(f"Tool: {_text(result)}")
+            case {"type": str(kind)} if kind.endswith(("result", "output")):
+                result = part.get("content", part.get("output", part.get("result")))
+                results.append(f"Tool: {_text(result, 1)}")
             case _:
                 said.append(_text(part))
     text = "\n".join(filter(None, said))
@@ -79,17 +85,27 @@ def _text(part: Any, depth: int = 0) -> str:
         case {"function": {"name": str(name), "arguments": given}} | (
             {"name": str(name), "input": given} | {"name": str(name), "arguments": given}
         ):
-            return f"[calls {name}: {_text(_unpacked(given), depth + 1)}]"
-        case {"type": str(kind)} if not depth or "source" in part or "image_url" in part:
-            return f"[{kind}]"  # such as an image, whose bytes say nothing
-        case dict():
-            return ", ".join(f"{key}={_text(inner, depth + 1)}" for key, inner in part.items())
-    return "" if part is None else str(part)
+            return f"[calls {name}: {_values(_unpacked(given), depth + 1)}]"
+        case {"source": {"type": "text", "data": str(text)}}:
+            return text
+        case {"type": str(kind)} if any(word in kind for word in _OF_BYTES):
+            return f"[{kind}]"
+    return _values(part, depth)
+
+
+def _values(given: object, depth: int) -> str:
+    if not isinstance(given, dict | list):
+        return "" if given is None else str(given)
+    if depth > _DEEPEST:
+        return "..."
+    if isinstance(given, list):
+        return ", ".join(_values(inner, depth + 1) for inner in given)
+    return ", ".join(f"{key}={_values(inner, depth + 1)}" for key, inner in given.items())
 
 
 def _unpacked(arguments: object) -> object:
     """Some agents write a call's arguments as JSON inside a string."""
     try:
-        return orjson.loads(arguments) if isinstance(arguments, str) else arguments
-    except orjson.JSONDecodeError:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
         return arguments

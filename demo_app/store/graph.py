@@ -77,12 +77,14 @@ def delete_edge(db: Connection, edge_id: str) -> bool:
     return db.execute("DELETE FROM edges WHERE id = ?", (edge_id,)).rowcount > 0
 
 
-def mentions(db: Connection, node: str, count: int) -> list[tuple[str, int]]:
-    """The id and the characters of the facts that were tied to an entity last."""
+def mentions(db: Connection, node: str, count: int, among: int) -> list[tuple[str, int]]:
+    """The id and size in characters of the newest facts ``among`` those tied to an entity last."""
     return db.execute(
-        """SELECT facts.id, chars FROM edges CROSS JOIN facts ON facts.id = source
-           WHERE target = ? AND kind = 'mention' ORDER BY edges.seq DESC LIMIT ?""",
-        (node, count),
+        """SELECT id, chars FROM (
+               SELECT source FROM edges WHERE target = ? AND kind = 'mention'
+               ORDER BY seq DESC LIMIT ?
+           ) CROSS JOIN facts ON id = source ORDER BY seq DESC LIMIT ?""",
+        (node, among, count),
     ).fetchall()
 
 

@@ -5,6 +5,7 @@ the same limits, no line is read whole before it has passed, and a refusal finds
 """
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -13,7 +14,6 @@ import anyio.to_thread
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp import types
 from mcp.shared.message import SessionMessage
-from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
@@ -23,6 +23,7 @@ from demo_app.web.mcp import mcp_server
 from limits_middleware import LimitsMiddleware
 
 _PIECE_BYTES = 2**16
+_NOTIFICATION = re.compile(rb'[^{]{0,9}\{[^{]{0,99}?"method"\s*:\s*"notifications/')
 
 
 async def serve_stdio(memory: Memory) -> None:
@@ -60,7 +61,8 @@ class _Line:
 
     def __init__(self, first: bytes, pieces: ObjectReceiveStream[bytes]) -> None:
         self._unread, self._pieces = [first], pieces
-        self._ended, self._status, self._refusal = False, 0, b""
+        self._ended, self._refusal = False, b""
+        self._is_a_notification = _NOTIFICATION.match(first) is not None
 
     async def pass_through(self, guard: LimitsMiddleware) -> None:
         scope = {
@@ -73,11 +75,9 @@ class _Line:
         await guard(scope, self._receive, self._send)
         while not self._ended:
             await self._receive()
-        # A notification gets no answer, but a line that isn't JSON does.
-        if self._refusal and (
-            (answer := json.loads(self._refusal))["id"] is not None or self._status == 400
-        ):
-            _write(answer)
+        # For all but a notification, an answer without an id is better than none.
+        if self._refusal and not self._is_a_notification:
+            _write(json.loads(self._refusal))
 
     async def _receive(self) -> Message:
         if self._ended:
@@ -87,7 +87,6 @@ class _Line:
         return {"type": "http.request", "body": piece, "more_body": not self._ended}
 
     async def _send(self, message: Message) -> None:
-        self._status = message.get("status", self._status)
         self._refusal += message.get("body", b"")
 
 
@@ -103,9 +102,12 @@ class _Session:
         self.scope, given = scope, parse(await Request(scope, receive).body())
         try:
             message = types.jsonrpc_message_adapter.validate_python(given, by_name=False)
-        except ValidationError:
+            if isinstance(message, types.JSONRPCNotification) and "id" in given:
+                raise ValueError("an id is a string or an integer")
+        except ValueError:
             error = {"code": types.INVALID_REQUEST, "message": "Send one JSON-RPC message a line."}
             known_id = given.get("id") if isinstance(given, dict) else None
+            known_id = known_id if type(known_id) in (str, int) else None
             return _write({"jsonrpc": "2.0", "id": known_id, "error": error})
         # A subscription has no answer until it ends.
         waits = (

@@ -144,6 +144,7 @@ def test_a_profile_has_the_newest_facts_that_mention_it(memory):
     [
         ["Dr. Smith joined Acme Inc. in Jan. 2020.", "He left."],
         ["We asked J. R. Smith, e.g. on Friday.", "Use plan B.", "It works."],
+        ["Run with Plan B.", "Carol lives on Main St.", "He uses MS.", "Zed too."],
         ["She joined Acme Inc.", "Bob said no.", "So did I."],
     ],
 )

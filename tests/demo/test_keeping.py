@@ -115,12 +115,12 @@ def test_an_import_restores_an_export(open_memory):
         assert (newer.status_code, newer.json()["imported"]) == (422, 0)
         odd = [
             {"fact": "x", "expires_at": at}
-            for at in ("9998-01-01T00:00Z", "0001-01-01T00:00Z", "soon")
+            for at in ("9998-01-01T00:00Z", "0001-01-01T00:00Z", "2001-01-01T00:00Z", "soon")
         ]
         odd.append({"type": "link", "from": ada, "to": "n_1", "relation": "r", "to_entity": "Eve"})
         assert (
             new.post("/import", content="\n".join(map(json.dumps, odd))).json()["skipped_count"]
-            == 4
+            == 5
         )
         assert limits.MAX_EXPORTS in [
             row["value"] for row in copy.policy.inventory() if row["route"] == "GET /export"

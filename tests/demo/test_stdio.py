@@ -83,7 +83,8 @@ def test_every_line_that_asks_is_answered(tmp_path):
         {"method": "initialize", "params": hello, "id": 0},
         {"method": "notifications/initialized"},
         {"method": "tools/call", "params": huge, "id": "last"},
-        {"method": "tools/call", "params": huge},
+        {"method": "notifications/x", "params": {"a": "k" * 99, "k" * 70_000: 1}},
+        {"method": "ping", "id": 1.5},
         {"method": 5, "id": 2},
         {
             "method": "tools/call",
@@ -107,5 +108,5 @@ def test_every_line_that_asks_is_answered(tmp_path):
         check=True,
     )
     answers = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [answer["id"] for answer in answers] == [0, None, None, "last", 2, "\ud83d", 3]
+    assert [answer["id"] for answer in answers] == [0, None, None, "last", None, 2, "\ud83d", 3]
     assert answers[-1]["result"]["structuredContent"]["new"]

@@ -65,6 +65,22 @@ def test_they_compile_to_what_was_said(memory, records):
     assert content.split("\n\n") == [*expected, '{"other": 1}']
 
 
+def test_nothing_that_was_said_is_lost(memory):
+    edit = {"type": "tool_use", "name": "edit", "input": {"type": "replace", "text": "new"}}
+    records = [
+        said("assistant", {"type": "thinking", "thinking": "hm"}, text("cut \ud83d"), edit),
+        said("user", {"type": "mcp_tool_result", "content": [text("found")]}),
+        {"type": "result", "session_id": "s", "result": "final"},
+    ]
+    result = memory.compile_transcript(**ASK, transcript="Starting...\n" + lines(*records))
+    assert result["context"]["content"].split("\n\n") == [
+        "Starting...",
+        "Assistant: cut \ufffd\n[calls edit: type=replace, text=new]",
+        "Tool: found",
+        "Result: final",
+    ]
+
+
 def test_odd_records_are_no_error(memory):
     deep = json.loads("[" * 500 + "]" * 500)
     odd = [
@@ -114,8 +130,7 @@ def test_a_file_is_read_in_batches(open_memory, tmp_path):
         file.write(unfinished[20:])
     result = memory.compile_transcript(**ASK, path="log", offset=result["end_offset"])
     assert result["context"]["content"] == "User: later"
-    for wrong in (9, 10**6):
-        assert failure(memory.compile_transcript, **ASK, path="log", offset=wrong)[0] == 422
+    assert failure(memory.compile_transcript, **ASK, path="log", offset=10**6)[0] == 422
 
 
 def test_a_brief_reply_stays_near_its_budget_and_leads_to_the_rest(memory):
