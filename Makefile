@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 SOURCES := pyproject.toml setup.py requirements.lock $(wildcard limits_middleware/scan/json/c/*)
 
-.PHONY: demo test lint interop fuzz bench load soak lock
+.PHONY: demo test lint interop fuzz bench load soak wheels lock
 
 demo: .venv/demo
 	$(BIN)/limits-demo $(ARGS)
@@ -32,6 +32,9 @@ load: .venv/demo
 
 soak: .venv/dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+wheels:
+	PYTHON=$(PYTHON) .ci/wheels $(ARGS)
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \

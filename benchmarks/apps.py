@@ -29,13 +29,14 @@ COMPILE = RoutePolicy(
     },
 )
 OTHERS = [
+    RoutePolicy("POST /upload", format="form", max_body="1 GiB"),
     RoutePolicy("POST /compressed", format="json"),
     RoutePolicy("POST /lines", format="jsonl", oversized_lines="skip", max_body="1 GiB"),
 ]
 
 
 def on_fastapi(**options: Any) -> ASGIApp:
-    from fastapi import FastAPI, Request, WebSocket
+    from fastapi import FastAPI, Request, UploadFile, WebSocket
     from fastapi.exceptions import RequestValidationError
     from fastapi.responses import JSONResponse
     from pydantic import BaseModel, Field
@@ -57,6 +58,10 @@ def on_fastapi(**options: Any) -> ASGIApp:
     @app.post("/compile")
     async def compile_context(body: Compile) -> int:
         return len(body.fragments)
+
+    @app.post("/upload")
+    async def upload(file: UploadFile) -> int | None:
+        return file.size
 
     @app.post("/lines")
     async def lines(request: Request) -> int:

@@ -1,7 +1,7 @@
 """The whole middleware in process, with timers and budget on, against orjson and Starlette.
 
 Contenders take turns within one run, since orjson's own time swings with the heap.
-Each figure is a ratio of medians. Each engine runs in a process of its own.
+Each figure is a ratio of the best rounds. Each engine runs in a process of its own.
 """
 
 import asyncio
@@ -11,16 +11,16 @@ import os
 import random
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable
-from statistics import median
+from collections.abc import AsyncIterator, Awaitable, Callable
 from time import perf_counter
 from typing import Any
 
 import orjson
+from prometheus_client import CollectorRegistry
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from benchmarks.report import MIB, against, table
+from benchmarks.report import MIB, table
 from limits_middleware import ENGINE, LimitsMiddleware, Policy, RoutePolicy, Rule
 
 CHUNK = 64 * 1024
@@ -32,20 +32,6 @@ FIELDS = {
     "fragments[*].media.bytes_b64": Rule(max_bytes="4 MiB", max_total_bytes="64 MiB"),
 }
 HEADERS = [(b"host", b"localhost"), (b"accept", b"*/*"), (b"user-agent", b"benchmark")]
-# The most that each ratio may be, for C and for Python.
-TARGETS = {
-    "1,024 fragments of 1 KiB": ("`orjson.loads`", 0.5, 10),
-    "32 MiB of base64": ("`orjson.loads`", 0.3, 1.3),
-    **dict.fromkeys(
-        ("2 MiB of raw CJK", "2 MiB of escapes", "2 MiB of floats", "2 MiB of tiny strings"),
-        ("`orjson.loads`", 0.85, 50),
-    ),
-    "time added to a 300 B request": ("Starlette's limiter", 2, 8),
-    "time added to a GET": ("Starlette's limiter", 1, 1),
-    "time per byte, 10 MiB of fragments": ("1 MiB", 1.25, 1.25),
-    "time per request, 500 routes": ("5 routes", 1.25, 1.25),
-}
-
 Work = Callable[[], Awaitable[object]]
 
 
@@ -57,13 +43,13 @@ async def reader(scope: Scope, receive: Receive, send: Send) -> None:
     await send({"type": "http.response.body", "body": b""})
 
 
-def guarded(routes: int = 5) -> ASGIApp:
+def guarded(routes: int = 5, *, metrics: bool = False, **of_route: Any) -> ASGIApp:
     others = [f"POST /other/{n}" + "/{id}" * (n % 2) for n in range(routes - 2)]
     matches = [*others, "GET,POST /compile", "POST /compile/{id}"]
     settings: dict[str, Any] = {"max_body": "80 MiB", "spool_after": "1 GiB", "budget": "2 GiB"}
-    return LimitsMiddleware(
-        reader, Policy([RoutePolicy(m, fields=FIELDS) for m in matches], **settings)
-    )
+    rules = of_route if "tools" in of_route else {"fields": FIELDS, **of_route}
+    policy = Policy([RoutePolicy(match, **rules) for match in matches], **settings)
+    return LimitsMiddleware(reader, policy, metrics=metrics and CollectorRegistry())
 
 
 def request(app: ASGIApp, body: bytes, path: str = "/compile", times: int = 1) -> Work:
@@ -72,8 +58,14 @@ def request(app: ASGIApp, body: bytes, path: str = "/compile", times: int = 1) -
         for at in range(0, len(body) or 1, CHUNK)
     ]
     described = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    scope = {"type": "http", "method": "POST" if body else "GET", "path": path, "root_path": ""}
-    scope |= {"query_string": b"", "headers": HEADERS + described * bool(body)}  # type: ignore[dict-item]
+    scope: Scope = {
+        "type": "http",
+        "method": "POST" if body else "GET",
+        "path": path,
+        "root_path": "",
+    }
+    scope = {**scope} | {"query_string": b"limit=10&q=cats", "client": ("127.0.0.1", 1)}
+    scope["headers"] = HEADERS + described * bool(body)
     pending = iter(messages)
 
     async def receive() -> Message:
@@ -86,7 +78,7 @@ def request(app: ASGIApp, body: bytes, path: str = "/compile", times: int = 1) -
         nonlocal pending
         for _ in range(times):
             pending = iter(messages)
-            await app(scope.copy(), receive, send)
+            await app({**scope}, receive, send)
 
     return work
 
@@ -99,7 +91,7 @@ async def race(*contenders: Work, seconds: float = 1.5) -> list[float]:
             start = perf_counter()
             await work()
             taken.append(perf_counter() - start)
-    return [median(taken) for taken in times]
+    return [min(taken) for taken in times]
 
 
 def compile_body(fragments: list[Any], *, ascii_only: bool = False) -> bytes:
@@ -107,19 +99,33 @@ def compile_body(fragments: list[Any], *, ascii_only: bool = False) -> bytes:
     return json.dumps(document, ensure_ascii=ascii_only, separators=(",", ":")).encode()
 
 
-def bodies() -> list[bytes]:
+def bodies() -> dict[str, bytes]:
     rng = random.Random(0)
     images = [base64.b64encode(rng.randbytes(3 * MIB)).decode() for _ in range(8)]
     cjk = "".join(chr(rng.randrange(0x4E00, 0x9FFF)) for _ in range(2 * MIB // 3))
     escapes = "".join(rng.choices('\n\t"\\é漢', k=2 * MIB * 3 // 10))
-    return [
-        prose(1024),
-        compile_body([{"media": {"mime": "image/png", "bytes_b64": image}} for image in images]),
-        compile_body([{"content": cjk}]),
-        compile_body([{"content": escapes}], ascii_only=True),
-        compile_body([{"metadata": [rng.random() for _ in range(2 * MIB // 19)]}]),
-        compile_body([{"metadata": [f"{rng.randrange(1000):03}" for _ in range(2 * MIB // 6)]}]),
-    ]
+    words = 'the of a brown fox jumps over lazy dog, and then said "no" at café naïve it’s done.\n'
+    texts = [" ".join(rng.choices(words.split(" "), k=300))[:1000] for _ in range(1024)]
+    return {
+        "1,024 fragments of plain ASCII": prose(1024),
+        "1,024 fragments of prose with quotes, newlines and accents": compile_body(
+            [{"content": text, "priority": n} for n, text in enumerate(texts)]
+        ),
+        "32 MiB of base64": compile_body(
+            [{"media": {"mime": "image/png", "bytes_b64": image}} for image in images]
+        ),
+        "2 MiB of raw CJK": compile_body([{"content": cjk}]),
+        "2 MiB of `\\uXXXX` text": compile_body(
+            [{"content": cjk[: len(cjk) // 2]}], ascii_only=True
+        ),
+        "2 MiB of mixed escapes": compile_body([{"content": escapes}], ascii_only=True),
+        "2 MiB of floats": compile_body(
+            [{"metadata": [rng.random() for _ in range(2 * MIB // 19)]}]
+        ),
+        "2 MiB of tiny strings": compile_body(
+            [{"metadata": [f"{rng.randrange(1000):03}" for _ in range(2 * MIB // 6)]}]
+        ),
+    }
 
 
 def prose(fragments: int, size: int = 1024) -> bytes:
@@ -129,26 +135,57 @@ def prose(fragments: int, size: int = 1024) -> bytes:
     )
 
 
-async def measure() -> list[tuple[float, float]]:
-    """Our seconds and the baseline's, in the order of TARGETS."""
-    app, results = guarded(), []
-    for body in bodies():
+Row = tuple[str, str, float, float]
+"""The work, the baseline, our seconds and the baseline's."""
+
+
+async def large_bodies() -> AsyncIterator[Row]:
+    app = guarded()
+    for name, body in bodies().items():
 
         async def parse(body: bytes = body) -> None:
             orjson.loads(body)
 
         ours, theirs = await race(request(app, body), parse)
-        results.append((ours, theirs))
-    small, limiter = prose(2, 93), RequestBodyLimitMiddleware(reader, 80 * MIB)
-    assert len(small) == 300
-    for body in (small, b""):
-        bare, ours, theirs = await race(
-            *(request(a, body, times=200) for a in (reader, app, limiter))
-        )
-        results.append(((ours - bare) / 200, (theirs - bare) / 200))
+        yield name, "`orjson.loads`", ours, theirs
+    lines = [prose(1, 120).replace(b"400", b"%d" % number) for number in range(10_000)]
+
+    async def parse_each() -> None:
+        for line in lines:
+            orjson.loads(line)
+
+    ours, theirs = await race(request(guarded(format="jsonl"), b"\n".join(lines)), parse_each)
+    yield "10,000 JSON Lines of 200 bytes", "`orjson.loads` on each", ours, theirs
     large, less = await race(request(app, prose(10_240)), request(app, prose(1024), times=10))
+    yield "time for each MiB, of 10 MiB", "1 MiB", large / 10, less / 10
+
+
+async def small_requests() -> AsyncIterator[Row]:
+    small, limiter = prose(2, 93), RequestBodyLimitMiddleware(reader, 80 * MIB)
+    call = (
+        b'{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"compile","arguments":%b}}'
+    )
+    query = {"limit": Rule(clamp_max=100), "q": Rule(max_chars=200)}
+    assert len(small) == 300
+    for name, app, body in (
+        ("time added to a 300 B request", guarded(), small),
+        ("the same with metrics", guarded(metrics=True), small),
+        ("the same in report mode", guarded(mode="report"), small),
+        ("the same with two query rules", guarded(query=query), small),
+        ("the same as an MCP call", guarded(tools={"compile": FIELDS}), call % small),
+        ("time added to a GET", guarded(), b""),
+    ):
+        # A round is long enough to include the work that the metrics put off.
+        bare, ours, theirs = await race(
+            *(request(a, body, times=1024) for a in (reader, app, limiter))
+        )
+        yield name, "Starlette's limiter", (ours - bare) / 1024, (theirs - bare) / 1024
     many, few = await race(*(request(guarded(n), small, "/compile/7", 200) for n in (500, 5)))
-    return [*results, (large / 10, less / 10), (many / 200, few / 200)]
+    yield "time for a request, among 500 routes", "5 routes", many / 200, few / 200
+
+
+async def measure() -> list[Row]:
+    return [row for rows in (large_bodies(), small_requests()) async for row in rows]
 
 
 def main() -> None:
@@ -158,13 +195,15 @@ def main() -> None:
         columns.append(
             json.loads(subprocess.check_output([sys.executable, "-m", __name__], env=env))
         )
-    rows = []
-    for (name, (baseline, *targets)), *results in zip(TARGETS.items(), *columns, strict=True):
-        row = [name, f"{baseline}, {_time(results[0][1])}"]
-        for (ours, theirs), target in zip(results, targets, strict=True):
-            row += [against(f"{ours / theirs:.2f}×", ours / theirs <= target), f"{target}×"]
-        rows.append(row)
-    table("Speed in process", ["Work", "Against", "C", "Target", "Python", "Target"], rows)
+    rows = [
+        [
+            *in_c[:2],
+            _time(in_c[3]),
+            *(f"{ours / theirs:.2f}×" for *_, ours, theirs in (in_c, in_python)),
+        ]
+        for in_c, in_python in zip(*columns, strict=True)
+    ]
+    table("Speed in process", ["Work", "Against", "Its time", "C scanner", "Python scanner"], rows)
 
 
 def _time(seconds: float) -> str:

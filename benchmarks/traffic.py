@@ -42,7 +42,12 @@ def compiling(fragment: Payload, count: int) -> Scenario:
 
 
 def measure(
-    server: Server, scenario: Scenario, clients: int = 1, *, chunked: bool = False
+    server: Server,
+    scenario: Scenario,
+    clients: int = 1,
+    *,
+    chunked: bool = False,
+    probed: bool = True,
 ) -> Measured:
     target = Target("127.0.0.1", server.port)
 
@@ -52,6 +57,8 @@ def measure(
 
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the high-water mark
     idle = server.memory("VmRSS")
+    if not probed:
+        return Measured(asyncio.run(all_at_once()), 0, 0)
     with Sampler(partial(probe, target, "/health")) as probes:
         outcomes = asyncio.run(all_at_once())
     return Measured(outcomes, max(server.memory("VmHWM") - idle, 0), max(probes.samples))

@@ -67,7 +67,7 @@ class Model(RuleBasedStateMachine):
         )
         self.loop, self.requests, self.route = SimulatedLoop(), [], policy.compiled.default.settings
         self.capacity = Capacity(policy.compiled.process, MIB, self.loop.time)
-        self.capacity.on_change = lambda capacity: None
+        self.capacity.counts_leases = True
 
     def live(self, state=None):
         return [r for r in self.requests if not r.task.done() and state in (None, r.state)]

@@ -78,6 +78,86 @@ def test_every_position_in_the_vector_loops(special):
         assert_twins_agree(plan, body, [split(body, 97)])
 
 
+UNITS = [*(c.encode() for c in "a /é߿Āࠀก漢\uffff😀\U0010ffff"), b"\xed\xa0\x80", b"plain text " * 7]
+UNITS += rb"\n \" \\ \t \r \b \f".split()
+UNITS += rb"\u00e9 \u0080 \u0100 \u07Ff \u0800 \ud7ff \uD83D \ude00 \udbff\uDC00".split()
+ODD_UNITS = rb"\/ \u0041 \u001f \u007f \u12 \u12g4 \u:123 \x \U0041".split()
+ODD_UNITS += [
+    b'"',
+    b"\x1f",
+    b"\x80",
+    b"\xc1\xbf",
+    b"\xc3",
+    b"\xe0\x9f\x80",
+    b"\xe6\xbc",
+    b"\\\xc3\xa9",
+]
+ODD_UNITS += [
+    b"\xf0\x8f\x80\x80",
+    b"\xf0\x9f\x98",
+    b"\xf4\x90\x80\x80",
+    b"\xf5\x80\x80\x80",
+    b"\xff",
+]
+
+
+@pytest.mark.parametrize("odd", [b"", *ODD_UNITS])
+def test_text_of_every_kind_across_the_blocks(odd):
+    rng = random.Random(odd)
+    caps = {"max_bytes": 900, "max_chars": 900, "max_total_bytes": 900, "max_json_bytes": 900}
+    roomy, tight = (plan_for({"$": Rule(**c)}) for c in (caps, caps | {"max_bytes": 150}))
+    for before in range(130 if odd else 900):
+        units = rng.sample(UNITS, rng.choice([1, 2, 3, 9]))
+        start, rest = (b"".join(rng.choices(units, k=rng.randrange(40))) for _ in "ab")
+        body = b'"\\n%b%b%b%b"%b' % (
+            b"a" * (before % 65),
+            start,
+            odd,
+            rest,
+            b" " * rng.choice([0, 80]),
+        )
+        assert_twins_agree(rng.choice([roomy, roomy, tight]), body, [split_at_random(body, rng)])
+
+
+def test_runs_of_numbers():
+    rng = random.Random(0)
+    plain = [
+        b"0",
+        b"-0",
+        b"12",
+        b" -1.5",
+        b"0.25",
+        b"1" * 31,
+        b"1" * 32,
+        b"1." + b"2" * 30,
+        b"1" * 32 + b".5",
+    ]
+    odd = [
+        b"01",
+        b"-01",
+        b"-",
+        b"1.",
+        b".5",
+        b"1.2.3",
+        b"1e5",
+        b"  1",
+        b"1 ",
+        b"",
+        b"1" * 33,
+        b"1" * 32 + b".",
+    ]
+    plans = [
+        plan_for({"$": Rule(max_json_bytes=300, max_items=25)}),
+        plan_for({}, max_values=20, max_number_chars=31),
+        plan_for({"[*]": Rule(max_count=25)}),
+    ]
+    for _ in range(900):
+        items = rng.choices(rng.sample(plain, 3), k=rng.randrange(30))
+        items.insert(rng.randrange(len(items) + 1), rng.choice(odd + plain))
+        body = b"[%b]" % b",".join(items) + b" " * 50
+        assert_twins_agree(rng.choice(plans), body, [split_at_random(body, rng)])
+
+
 def test_long_keys_are_kept_alike():
     long = "k" * 70 + "😀" * 3
     plan = plan_for({long: Rule(max_bytes=1), "*": Rule(max_bytes=2)})

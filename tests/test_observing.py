@@ -2,10 +2,14 @@
 
 import gzip
 
+import anyio
+import httpx
 import jsonschema
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 
+from benchmarks.servers import asgi, running
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule, annotate_openapi, limits
 from tests.frameworks import on_fastapi
 from tests.harness import Spy, call, dumps, route, send, split
@@ -86,6 +90,26 @@ async def test_how_close_requests_come_to_each_cap(caplog):
     assert registry.get_sample_value("limits_cap_usage_ratio_sum", labels) == pytest.approx(1.6)
     assert registry.get_sample_value("limits_near_cap_total", labels) == 1
     assert "t used 80% of max_bytes" in caplog.text
+
+
+async def test_a_busy_workers_metrics_reach_the_others_without_a_scrape(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "from limits_middleware import LimitsMiddleware\n"
+        "from starlette.responses import Response\n"
+        "app = LimitsMiddleware(Response(), metrics=True)\n"
+    )
+    registry, labels = CollectorRegistry(), {"route": "*", "decision": "admitted", "limit": ""}
+    MultiProcessCollector(registry, tmp_path)
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    with running(asgi("uvicorn", "main:app", "--lifespan", "off"), env, cwd=tmp_path) as server:
+        with httpx.Client() as http:
+            for _ in range(300):
+                http.post(server.url, json={})
+        with anyio.fail_after(10):
+            while registry.get_sample_value("limits_decisions_total", labels) != 301:
+                await anyio.sleep(0.02)
+            while registry.get_sample_value("limits_budget_in_use_bytes"):
+                await anyio.sleep(0.02)
 
 
 async def test_labels_and_the_log_stay_bounded_under_a_flood(caplog, monkeypatch):

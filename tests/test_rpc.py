@@ -164,7 +164,7 @@ async def test_busy_is_an_error_with_the_id():
     spy = Spy(anyio.Event())
     app = LimitsMiddleware(spy, Policy(format="jsonrpc", budget=1, max_wait=0))
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(call, app, b"{}")
+        tasks.start_soon(call, app, b'{"method":"m"}')
         await anyio.wait_all_tasks_blocked()
         answer = await call(app, b'{"method":"m","id":4}')
         spy.gate.set()

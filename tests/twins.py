@@ -3,13 +3,17 @@
 from functools import partial
 
 from limits_middleware import Policy, RoutePolicy
+from limits_middleware.scan.cost import json_cost
 from limits_middleware.scan.json import engine
 from limits_middleware.scan.json.events import CLOSE
+from limits_middleware.scan.json.whole import MOST_SPANS
 
 ENGINES = {
     "python": engine.prepare_python,
-    "c, vectors": engine.prepare_c,
-    "c, words": partial(engine.prepare_c, vectors=False),
+    **{
+        f"c, vectors {level}": partial(engine.prepare_c, vectors=level)
+        for level in range(getattr(getattr(engine, "_json_c", None), "BEST_VECTORS", -1) + 1)
+    },
 }
 
 
@@ -36,15 +40,17 @@ def trace(new_scanner, plan, chunks):
 
 
 def assert_twins_agree(plan, body, chunkings):
-    scanners = {name: prepare(plan.json) for name, prepare in ENGINES.items()}
-    expected = trace(scanners["python"], plan, [body])
-    for name, new_scanner in scanners.items():
+    engines = {name: prepare(plan.json) for name, prepare in ENGINES.items()}
+    events, counts = expected = trace(engines["python"].new_scanner, plan, [body])
+    spans = engines["python"].spans(plan.json.new_tally(), plan.root, body, 0)
+    assert (spans is None) == (len(events) > 2 * MOST_SPANS or any(e[0] > CLOSE for e in events))
+    for name, prepared in engines.items():
         for chunks in ([body], *chunkings):
-            assert trace(new_scanner, plan, chunks) == expected, (name, chunks)
-    if plan.passes_whole is not None:
-        tally = plan.json.new_tally()
-        assert (plan.passes_whole(tally, plan.root, body), list(tally)) == (
-            not expected[0],
-            expected[1],
-        )
+            assert trace(prepared.new_scanner, plan, chunks) == expected, (name, chunks)
+        assert prepared.spans(tally := plan.json.new_tally(), plan.root, body, 0) == spans, name
+        assert spans is None or list(tally) == counts
+        if prepared.cost is not None:
+            assert prepared.cost(plan.root, body) == (
+                None if events else json_cost(len(body), counts)
+            )
     return expected

@@ -57,8 +57,7 @@ class Admission:
 
     def release(self) -> None:
         """Return the cost early, for a long stream that has dropped its body. Safe to repeat."""
-        if self.lease is not None:
-            self.lease.release()
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"Admission(cost={self.cost}, clamped={self.clamped}, skipped={self.skipped_count})"

@@ -6,6 +6,7 @@ time, so a stalled loop times nobody out.
 """
 
 import asyncio
+import math
 from asyncio import current_task
 from typing import Any, TypeAlias
 
@@ -21,16 +22,12 @@ Arrival: TypeAlias = tuple[Message | None, float]
 _TICK = 0.05  # seconds
 
 
-class _Wait:
-    """One call of ``receive()``. It has no constructor, because every request would pay for it."""
+_Wait: TypeAlias = tuple["asyncio.Task[Any]", int]
+"""One call of ``receive()``, by its task and its id: stacked guards share a task."""
+_CANCELLED = -math.inf
 
-    __slots__ = ("cancelled", "seconds_left", "task")
-    task: "asyncio.Task[Any]"
-    seconds_left: float
-    cancelled: bool
-
-
-_waits: dict[asyncio.AbstractEventLoop, set[_Wait]] = {}
+_waits: dict[asyncio.AbstractEventLoop, dict[_Wait, float]] = {}
+"""The seconds that each has left."""
 
 
 def lacks_a_task() -> bool:
@@ -54,27 +51,26 @@ async def receive_within(receive: Receive, seconds: float) -> Arrival:
     waits = _waits.get(loop := task.get_loop())
     if waits is None:
         waits = _start_sweeper(loop)
-    wait = _Wait()
-    wait.task, wait.seconds_left, wait.cancelled = task, seconds, False
-    waits.add(wait)
+    waits[wait := (task, id(receive))] = seconds
     try:
         message = await receive()
     except asyncio.CancelledError:
-        if wait.cancelled and not task.uncancel():
+        if waits[wait] == _CANCELLED and not task.uncancel():
             return None, seconds
         raise
     finally:
-        waits.remove(wait)
-    if wait.cancelled:
+        left = waits.pop(wait)
+    if left == _CANCELLED:
         task.uncancel()
-    return message, seconds - wait.seconds_left
+        return message, seconds + _TICK
+    return message, seconds - left
 
 
-def _start_sweeper(loop: asyncio.AbstractEventLoop) -> set[_Wait]:
+def _start_sweeper(loop: asyncio.AbstractEventLoop) -> dict[_Wait, float]:
     for other in list(_waits):
         if other.is_closed():
             _waits.pop(other, None)
-    _waits[loop] = set()
+    _waits[loop] = {}
     loop.call_later(_TICK, _sweep, loop, loop.time())
     return _waits[loop]
 
@@ -85,12 +81,11 @@ def _sweep(loop: asyncio.AbstractEventLoop, last: float) -> None:
         return
     now = loop.time()
     passed = min(now - last, 2 * _TICK)
-    for wait in _waits[loop]:
+    for wait, left in (waits := _waits[loop]).items():
         # Its first count may include time from before it began, so judge before counting.
-        if wait.seconds_left <= 0 and not wait.cancelled:
-            wait.cancelled = True
-            wait.task.cancel()
-        wait.seconds_left -= passed
+        if _CANCELLED < left <= 0:
+            wait[0].cancel()
+        waits[wait] = _CANCELLED if left <= 0 else left - passed
     loop.call_later(_TICK, _sweep, loop, now)
 
 

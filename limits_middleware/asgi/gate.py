@@ -1,5 +1,6 @@
 """The decisions about a request: who is asking, which limits apply, and whether it may run."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from starlette.types import Scope
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.clients import identifier
 from limits_middleware.asgi.wrapped import PathReader
-from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.capacity.capacity import Capacity, Reserved
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.capacity.quota import Charge, Quotas, charges_for
 from limits_middleware.dialects import DIALECTS
@@ -18,7 +19,8 @@ from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, Refusal
-from limits_middleware.scan.glance import NO_BODY
+from limits_middleware.rules.table import Table
+from limits_middleware.scan.glance import NO_BODY, glance_at_query
 from limits_middleware.scan.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Gate:
         self.dry_run_capacity = Capacity(dry, 0)
         self.identify, self._paths = identifier(self.process.client, observer), PathReader(app)
         self.quotas = Quotas(self.limits.MAX_QUOTA_COUNTS, self._open_store())
+        self.wants_tallies = observer.metrics is not None
         observer.started(self.capacity)
 
     def _open_store(self) -> "Store | None":
@@ -59,9 +62,11 @@ class Gate:
         if type(scope["headers"]) is not list:  # any iterable is allowed, and we must not use it up
             scope["headers"] = list(scope["headers"])
         policy = self._plan(self._policy_for, scope) if self._policy_for else self.policy.compiled
-        method, find = scope["method"] if scope["type"] == "http" else "WS", policy.router.find
+        method = scope["method"] if scope["type"] == "http" else "WS"
         if not self._paths.has_own_root and not scope.get("root_path"):
-            return Ticket(self, find(method, scope["path"]))
+            router, path = policy.router, scope["path"]
+            return Ticket(self, router.literal.get((method, path)) or router.find(method, path))
+        find = policy.router.find
         paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
         if len(paths) == 1:
             return Ticket(self, find(method, paths[0]))
@@ -92,9 +97,34 @@ class Ticket(Admission):
     It doesn't keep the scope, which keeps it: that cycle would outlive the request.
     """
 
+    reserved: Reserved | None
+    """For a small request that needed no lease."""
+    _query_tally: "array[int] | None" = None
+
     def __init__(self, gate: Gate, route: Route) -> None:
-        self.gate, self.route = gate, route
-        self.verdict, self.lease = NO_BODY, None
+        self.gate = gate
+        self.route = route
+        self.verdict = NO_BODY
+        self.lease = self.reserved = None
+
+    def glance_at_query(self, table: Table, scope: Scope) -> bool:
+        """Whether it plainly passes, and needs no clamp."""
+        if not (query := scope.get("query_string")):
+            return True
+        self._query_tally = glance_at_query(table, query)
+        return self._query_tally is not None
+
+    def with_query(self, verdict: Verdict) -> Verdict:
+        """A glance's verdict on the body, with what the query used of its caps."""
+        if (tally := self._query_tally) is None or (table := self.route.plan.query) is None:
+            return verdict
+        return verdict._replace(tallies=(*verdict.tallies, (table.caps, tally)))
+
+    def release(self) -> None:
+        if self.lease is not None:
+            self.lease.release()
+        if self.reserved:
+            self.gate.capacity.give_back(self.reserved)
 
     def open_lease(self, scope: Scope) -> Lease:
         if self.lease is None:
@@ -106,13 +136,24 @@ class Ticket(Admission):
         return self.lease
 
     def admit_now(self, verdict: Verdict, scope: Scope) -> bool:
-        """Let in what has passed, and needs no seat and no quota, if that takes no waiting."""
-        if (cost := verdict.cost) and not self.open_lease(scope).try_run(cost):
-            return False
+        """Let in what an enforced route has passed, with no seat or quota, if it needn't wait."""
+        gate = self.gate
+        if cost := verdict.cost:
+            if self.lease is None:
+                self.reserved = gate.capacity.try_reserve(gate.identify(scope), cost)
+            if not self.reserved and not self.open_lease(scope).try_run(cost):
+                return False
         self.verdict = verdict
-        if self.gate.observer.metrics is not None:  # nothing else wants to hear of it
-            self.gate.observer.admitted(self.route, verdict, self.waited)
+        if gate.wants_tallies:
+            self.pass_now(verdict)
         return True
+
+    def pass_now(self, verdict: Verdict) -> None:
+        """Conclude with a glance's verdict, of which only the metrics want to hear."""
+        self.verdict = verdict
+        if self.gate.wants_tallies:
+            measured = verdict if self._query_tally is None else self.with_query(verdict)
+            self.gate.observer.admitted(self.route, measured, 0)
 
     def foresee(self, length: int, scope: Scope) -> None:
         """Raises LimitExceeded for a body of this declared length that isn't worth reading."""

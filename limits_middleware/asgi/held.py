@@ -21,12 +21,18 @@ _WORTH_WATCHING = 0.5  # seconds; watching for a disconnect costs more than a sh
 
 async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
     """Most requests have no body, or a small one that comes whole. A glance is enough for those."""
-    route, plan = ticket.route, ticket.route.plan
+    route = ticket.route
+    plan = route.plan
     arrivals: list[Arrival] = []
-    if plan.query is None and declares_little(scope["headers"], plan.glance_size):
-        arrivals.append(await receive_within(receive, route.first_wait))
-        if (message := arrivals[0][0]) is not None and message["type"] == "http.request":
-            verdict = glance(plan, body) if (body := message.get("body")) else NO_BODY
+    if declares_little(scope["headers"], plan.glance_size) and (
+        plan.query is None or ticket.glance_at_query(plan.query, scope)
+    ):
+        message, _ = arrival = await receive_within(receive, route.first_wait)
+        arrivals = [arrival]
+        del arrival
+        if message is not None and message["type"] == "http.request":
+            body = message.get("body")
+            verdict = glance(plan, body, ticket.gate.wants_tallies) if body else NO_BODY
             if verdict is not None and message.get("more_body"):
                 # Some servers send the end of a body as a message of its own.
                 verdict = (
@@ -36,12 +42,12 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
                 )
                 message = {**message, "more_body": False}
             if verdict is not None and route.needs_only_memory and ticket.admit_now(verdict, scope):
-                return await app(scope, _replaying(message, receive), send)
+                return await app(scope, partial(_replay, [message], receive), send)
             if verdict is not None and (not body or _can_keep(ticket, scope, len(body))):
-                if not await _admit(ticket, verdict, scope, receive):
+                if not await _admit(ticket, ticket.with_query(verdict), scope, receive):
                     return None
                 if (refusal := ticket.verdict.refusal) is None:
-                    return await app(scope, _replaying(message, receive), send)
+                    return await app(scope, partial(_replay, [message], receive), send)
                 return await send_refusal(
                     ticket.gate, scope, receive, send, ticket.reply(refusal), Upload.ENDED
                 )
@@ -50,13 +56,8 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
     await _Held(ticket, scope, receive, send).run(app, arrivals)
 
 
-def _replaying(message: Message, receive: Receive) -> Receive:
-    unread = [message]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
+async def _replay(unread: list[Message], receive: Receive) -> Message:
+    return unread.pop() if unread else await receive()
 
 
 def _can_keep(ticket: Ticket, scope: Scope, size: int) -> bool:

@@ -112,3 +112,5 @@ class LimitsMiddleware:
         finally:
             if ticket.lease is not None:
                 ticket.lease.close()
+            elif ticket.reserved:
+                self._gate.capacity.give_back(ticket.reserved)

@@ -11,6 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.gate import Ticket
 from limits_middleware.asgi.rewrite import call_app
+from limits_middleware.scan.glance import NO_BODY, glance
+from limits_middleware.scan.json.engine import declares_little
 
 
 class ResponseAborted(RuntimeError):
@@ -18,6 +20,14 @@ class ResponseAborted(RuntimeError):
 
 
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+    route, plan = ticket.route, ticket.route.plan
+    if (
+        not route.enforced
+        and route.needs_only_memory
+        and declares_little(scope["headers"], plan.glance_size)
+        and (plan.query is None or ticket.glance_at_query(plan.query, scope))
+    ):
+        return await _report_at_a_glance(app, ticket, scope, receive, send)
     exchange = _Streamed(ticket, scope, receive, send)
     try:
         await exchange.admit()
@@ -25,6 +35,41 @@ async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, s
     finally:
         await exchange.intake.close()
         await exchange.charge_the_rest()
+
+
+async def _report_at_a_glance(
+    app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """A dry run of a request that looks small. It gets a full inspection only if it needs one."""
+    exchange: _Streamed | None = None
+    has_passed = False
+
+    async def receive_glancing() -> Message:
+        nonlocal exchange, has_passed
+        if exchange is not None:
+            return await exchange.receive_reported()
+        message = await receive()
+        if has_passed or message["type"] != "http.request":
+            return message
+        if exchange is None and not message.get("more_body"):
+            body = message.get("body")
+            verdict = (
+                glance(ticket.route.plan, body, ticket.gate.wants_tallies) if body else NO_BODY
+            )
+            if has_passed := verdict is not None:
+                ticket.pass_now(verdict or NO_BODY)
+                return message
+        exchange = exchange or _Streamed(ticket, scope, receive, send)
+        return await exchange.receive_reported(message)
+
+    try:
+        await app(scope, receive_glancing, send)
+    finally:
+        if exchange is not None:
+            exchange.conclude_dry_run()
+            await exchange.intake.close()
+        elif not has_passed:
+            ticket.pass_now(NO_BODY)
 
 
 class _Streamed(Exchange):
@@ -69,10 +114,10 @@ class _Streamed(Exchange):
     async def report(self, app: ASGIApp) -> None:
         try:
             if self.intake.refusal is not None:
-                self._report()
-            await app(self.scope, self._receive_reported, self.send)
+                self.conclude_dry_run()
+            await app(self.scope, self.receive_reported, self.send)
         finally:
-            self._report()
+            self.conclude_dry_run()
 
     async def _receive_checked(self) -> Message:
         while self.intake.refusal is None:
@@ -85,12 +130,12 @@ class _Streamed(Exchange):
                 return message
         return {"type": "http.disconnect"}
 
-    async def _receive_reported(self) -> Message:
-        message = None
+    async def receive_reported(self, arrived: Message | None = None) -> Message:
+        message = None if arrived is None else await self._checked(arrived)
         while message is None:
             message = await self._checked(None if self._unchecked else await self.receive())
         if self.ended or self.intake.refusal is not None:
-            self._report()
+            self.conclude_dry_run()
         return message
 
     async def _checked(self, arrived: Message | None) -> Message | None:
@@ -103,7 +148,7 @@ class _Streamed(Exchange):
         await self.intake.advance()
         return self._unchecked.popleft() if self._unchecked else None
 
-    def _report(self) -> None:
+    def conclude_dry_run(self) -> None:
         if not self._reported:
             self._reported = True
             self.ticket.conclude(self.intake.dry_verdict(), self.scope)

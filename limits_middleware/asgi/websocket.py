@@ -109,7 +109,9 @@ class _Socket:
                     message.get("bytes") if text is None else text.encode("utf-8", "surrogatepass")
                 )
                 is_simple = ticket.route.enforced and not ticket.route.quotas
-                verdict = glance(ticket.route.plan, data) if data else NO_BODY
+                verdict = (
+                    glance(ticket.route.plan, data, ticket.gate.wants_tallies) if data else NO_BODY
+                )
                 if verdict is not None and is_simple and ticket.admit_now(verdict, self._scope):
                     return message
                 self.pending = _Incoming(ticket, lease, message, data or b"")

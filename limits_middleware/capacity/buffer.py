@@ -4,7 +4,7 @@ import tempfile
 from collections import deque
 
 from limits_middleware.capacity.lease import Lease, busy
-from limits_middleware.capacity.spool import BLOCK, Spooled
+from limits_middleware.capacity.spool import BLOCK, TRANSFER, Spooled
 
 _TINY = 4096  # smaller chunks are joined: an object for each would outweigh its bytes
 
@@ -21,6 +21,7 @@ class Buffer:
         self.size = self._unsettled = self._charged = self._on_disk = self._read = 0
         self._spool: Spooled | None = None  # has the start of the bytes; ``_pieces`` has the rest
         self._pieces: deque[bytes | bytearray] = deque()
+        self._fetched: deque[bytes] = deque()  # read back from the disk, but not yet asked for
 
     @property
     def unread(self) -> int:
@@ -36,7 +37,7 @@ class Buffer:
         else:
             pieces.append(bytearray(data))
         self.size += size
-        room = self._spool_after if self._spool is None else min(self._spool_after, BLOCK)
+        room = self._spool_after if self._spool is None else min(self._spool_after, TRANSFER)
         if self._can_spill and self._charged + size <= room and self._lease.try_keep(size):
             self._charged += size
             return True
@@ -69,12 +70,13 @@ class Buffer:
 
     async def read(self) -> bytes:
         """The next piece, which is then forgotten."""
-        while self._spool is not None and (start := self._read) < self._on_disk:
-            piece = await self._spool.read(start, self._on_disk)
+        while self._spool and not self._fetched and (start := self._read) < self._on_disk:
+            most = TRANSFER if self._lease.is_running else BLOCK  # then its cost covers the memory
+            fetched = await self._spool.read(start, min(start + most, self._on_disk))
             if start == self._read:  # else another task took it meanwhile
-                self._read += len(piece)
-                return piece
-        piece = bytes(self._pieces.popleft()) if self._pieces else b""
+                self._fetched = fetched
+        pieces = self._fetched or self._pieces
+        piece = bytes(pieces.popleft()) if pieces else b""
         self._read += len(piece)
         return piece
 
@@ -84,6 +86,7 @@ class Buffer:
         if self._charged:
             self._lease.let_go(self._charged)
         self._pieces.clear()
+        self._fetched.clear()
         self.size = self._unsettled = self._charged = self._on_disk = self._read = 0
         if spool is not None:
             try:

@@ -32,21 +32,26 @@ class Lease:
     lease may or may not have got the room, and ``close`` returns it either way.
     """
 
-    trouble = ""
-    """For the log: the cause of a refusal that is the server's fault."""
-    wait_for: Callable[[anyio.Event], Awaitable[None]] | None = None
-    """How to wait for a turn, where the transport has something to watch meanwhile."""
-    waited = 0.0
-    _on_disk = 0
-    _is_closed = False  # a reader that the app has left behind may still be in line
+    __slots__ = (
+        "__weakref__", "_body_size", "_claim", "_cost", "_is_closed", "_kept", "_max_wait", "_on_disk", "_running",
+        "capacity", "client", "trouble", "wait_for", "waited",
+    )  # fmt: skip
 
     def __init__(self, capacity: Capacity, client: ClientKey, max_wait: float) -> None:
-        self.capacity, self.client, self._max_wait = capacity, client, max_wait
+        self.capacity = capacity
+        self.client = client
+        self.trouble = ""
+        """For the log: the cause of a refusal that is the server's fault."""
+        self.wait_for: Callable[[anyio.Event], Awaitable[None]] | None = None
+        """How to wait for a turn, where the transport has something to watch meanwhile."""
+        self.waited = 0.0
+        self._max_wait = max_wait
         self._running: Pool | None = None
-        self._cost = self._body_size = 0
+        self._cost = self._body_size = self._on_disk = 0
         self._kept: dict[Pool, int] = {}
         self._claim: Claim | None = None
-        if capacity.on_change is not None:
+        self._is_closed = False  # a reader that the app has left behind may still be in line
+        if capacity.counts_leases:
             with capacity.lock:
                 capacity.leases.book(client, 1)
 
@@ -61,11 +66,10 @@ class Lease:
                 self._unbook_bytes(sum(self._kept.values()))
             if self._claim is not None:
                 self._claim.leave()
-            if capacity.on_change is not None:
+            if capacity.counts_leases:
                 capacity.leases.book(self.client, -1)
-            elif not (capacity.to_run.size or capacity.to_arrive.size):
-                return
-            capacity.changed(self.client, freed=True)
+            if capacity.to_run.size or capacity.to_arrive.size or capacity.on_change is not None:
+                capacity.changed(self.client, freed=True)
 
     # While the body arrives.
 
@@ -116,6 +120,10 @@ class Lease:
                 raise busy("max_spool", capacity.settings.max_spool)
 
     # While it runs.
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
 
     async def take_seat(self, route: str, settings: RouteSettings, cost: int) -> None:
         """Take a seat and the cost. It is 429 at once if the client has its most here already."""

@@ -54,6 +54,8 @@ class Ledger:
         self.disk = Pool(settings.max_spool)
         self.whole_share = max(int(self.main.size * self.share), self.small_cost)
         self.very_dear_is_running = False
+        self.roomy = int(self.reserve.size * self.share)
+        """While the reserve has no more than this in use, no client can be past its share of it."""
 
     def running(self, client: ClientKey) -> int:
         return self.reserve.by_client.get(client, 0) + self.main.by_client.get(client, 0)

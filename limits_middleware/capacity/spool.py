@@ -7,6 +7,7 @@ from worker threads, so that the event loop never waits, and is closed whenever 
 import asyncio
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,8 @@ import anyio.to_thread
 T = TypeVar("T")
 
 BLOCK = 256 * 1024
+TRANSFER = 4 * BLOCK
+"""What is worth handing to a thread: that takes as long as copying a block does."""
 
 _THREADS = 2
 
@@ -78,8 +81,8 @@ class Spooled:
     async def write(self, offset: int, pieces: Sequence[bytes | bytearray]) -> None:
         await self._spool.in_thread(self._write, offset, pieces)
 
-    async def read(self, offset: int, end: int) -> bytes:
-        """The bytes from ``offset`` up to ``end``, or to the end of their block."""
+    async def read(self, offset: int, end: int) -> deque[bytes]:
+        """The bytes from ``offset`` up to ``end``, a block at a time."""
         return await self._spool.in_thread(self._read, offset, end)
 
     async def close(self) -> None:
@@ -102,12 +105,17 @@ class Spooled:
                 written = self._spool.at(self._blocks[index], start).write(rest[: BLOCK - start])
             offset, rest = offset + written, rest[written:]
 
-    def _read(self, offset: int, end: int) -> bytes:
-        index, start = divmod(offset, BLOCK)
-        with self._spool.lock:
-            if self._closed:
-                return b""
-            return self._spool.at(self._blocks[index], start).read(min(end - offset, BLOCK - start))
+    def _read(self, offset: int, end: int) -> deque[bytes]:
+        pieces = deque[bytes]()
+        while offset < end:
+            index, start = divmod(offset, BLOCK)
+            with self._spool.lock:
+                if self._closed:
+                    return deque([b""])
+                file = self._spool.at(self._blocks[index], start)
+                pieces.append(file.read(size := min(end - offset, BLOCK - start)))
+            offset += size
+        return pieces
 
     def _close(self) -> None:
         with self._spool.lock:

@@ -1,9 +1,16 @@
-"""Prometheus metrics. With PROMETHEUS_MULTIPROC_DIR set, they add up across workers."""
+"""Prometheus metrics. With PROMETHEUS_MULTIPROC_DIR set, they add up across workers.
+
+What every request changes is gathered here, and written out in batches: before each scrape, or,
+where another worker may be the one that is scraped, within a twentieth of a second.
+"""
 
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 try:
@@ -12,6 +19,10 @@ except ImportError as error:
     raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
 
 from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.observe.usage import BUCKETS, Usage, label_of
+from limits_middleware.policy.compiled import Route
+from limits_middleware.rules.table import Cap
+from limits_middleware.scan.verdict import Verdict
 
 _GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
     "limits_budget_bytes": ("The memory budget.", lambda c: c.ledger.total),
@@ -26,22 +37,41 @@ _GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
     "limits_waiting_requests": ("Requests waiting for a seat or for memory.", lambda c: c.waiting),
     "limits_active_clients": (
         "Clients that have or wait for room.",
-        lambda c: len(c.leases.by_client),
+        lambda c: len({**c.leases.by_client, **c.ledger.reserve.by_client}),
     ),
     "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.ledger.disk.used),
 }
 _USAGE_LABELS = ("route", "path", "limit")
+_BATCH = 1024  # requests
+_DELAY = 0.05  # seconds
+_WRITE_EVERY, _WRITES_SAVED_UP = 0.01, 50  # so a quiet worker's metrics are never behind
+
+
+class _Admitted:
+    """What one route has admitted since the last write."""
+
+    def __init__(self, route: Route) -> None:
+        self.body = Usage([Cap("max_body", route.settings.max_body)])
+        self.by_caps: dict[object, Usage] = {}
 
 
 class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
+        self._lock = threading.RLock()
+        self._admitted: dict[Route, _Admitted] = {}
+        self._unwritten = 0
+        self._followers: WeakSet[_Follower] = WeakSet()
+        self._is_shared = bool(os.environ.get("PROMETHEUS_MULTIPROC_DIR"))
+        self._written_until = 0.0
+        self._timer: threading.Timer | None = None
+        registry.register(self)  # first, so that it is asked before the metrics themselves
         self._decisions = Counter(
             "limits_decisions", "Decisions, by route and limit.",
             ("route", "decision", "limit"), registry=registry,
         )  # fmt: skip
         self._usage = Histogram(
             "limits_cap_usage_ratio", "The share of a cap that an admitted request used.",
-            _USAGE_LABELS, buckets=(0.1, 0.25, 0.5, 0.8, 0.95, 1), registry=registry,
+            _USAGE_LABELS, buckets=BUCKETS, registry=registry,
         )  # fmt: skip
         self._near = Counter(
             "limits_near_cap", "Admitted requests that used 80% of a cap or more.",
@@ -67,10 +97,68 @@ class Metrics:
     def count(self, route: str, decision: str, limit: str) -> None:
         self._decisions.labels(route, decision, limit).inc()
 
-    def observe(self, route: str, path: str, limit: str, share: float, *, near: bool) -> None:
-        self._usage.labels(route, path, limit).observe(share)
-        if near:
-            self._near.labels(route, path, limit).inc()
+    def admitted(self, route: Route, verdict: Verdict) -> list[tuple[Cap, float]]:
+        """Returns the caps that it came near, each with the share that it used."""
+        near: list[tuple[Cap, float]] = []
+        with self._lock:
+            if (admitted := self._admitted.get(route)) is None:
+                admitted = self._admitted[route] = _Admitted(route)
+            if admitted.body.add_one(verdict.size):
+                near += admitted.body.near([verdict.size])
+            for caps, tally in verdict.tallies:
+                # A table's list lasts as long as its route. A single cap comes in a new one.
+                key = id(caps) if len(caps) > 1 else caps[0]
+                if (usage := admitted.by_caps.get(key)) is None:
+                    usage = admitted.by_caps[key] = Usage(caps)
+                if usage.add(tally):
+                    near += usage.near(tally)
+            self._unwritten += 1
+        for cap, _ in near:
+            self._near.labels(route.name, cap.where, label_of(cap)).inc()
+        if self._unwritten >= _BATCH:
+            self.write()
+        elif self._is_shared:
+            self._write_soon()
+        return near
+
+    def collect(self) -> Iterator[Any]:
+        """The registry calls this at each scrape."""
+        self.write()
+        return iter(())
+
+    def describe(self) -> list[Any]:
+        return []
+
+    def write(self) -> None:
+        with self._lock:
+            batch, self._admitted, self._unwritten = self._admitted, {}, 0
+            for route, admitted in batch.items():
+                self._decisions.labels(route.name, "admitted", "").inc(admitted.body.requests)
+                for usage in (admitted.body, *admitted.by_caps.values()):
+                    for cap, counts, total in usage.histograms():
+                        # The library has no public way to observe many values at once.
+                        child = self._usage.labels(route.name, cap.where, label_of(cap))
+                        child._sum.inc(total)  # noqa: SLF001
+                        for bucket, count in zip(child._buckets, counts, strict=True):  # noqa: SLF001
+                            if count:
+                                bucket.inc(count)
+            for follower in [*self._followers]:
+                follower.update()
+
+    def _write_soon(self) -> None:
+        if self._timer is not None and self._timer.is_alive():
+            return
+        if self._written_until < (now := monotonic()) + _WRITES_SAVED_UP * _WRITE_EVERY:
+            self._written_until = max(self._written_until, now) + _WRITE_EVERY
+            self.write()
+        else:
+            self._timer = threading.Timer(_DELAY, self._write_late)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _write_late(self) -> None:
+        self._timer = None  # whatever changes from here on starts another
+        self.write()
 
     def waited(self, route: str, seconds: float) -> None:
         self._waits.labels(route).observe(seconds)
@@ -78,8 +166,17 @@ class Metrics:
     def store_changed(self, *, is_down: bool) -> None:
         self._store_down.inc(1 if is_down else -1)
 
-    def follow(self, capacity: Capacity) -> None:
-        capacity.on_change = _Follower(self._gauges, self._seats, capacity).update
+    def follow(self, capacity: Capacity) -> object:
+        """It does so for as long as the caller keeps what this returns."""
+        capacity.counts_leases, follower = True, _Follower(self._gauges, self._seats, capacity)
+        self._followers.add(follower)
+        if self._is_shared:
+            capacity.on_change = partial(self._changed, follower)
+        return follower
+
+    def _changed(self, follower: "_Follower", capacity: Capacity) -> None:
+        follower.has_served = True
+        self._write_soon()
 
 
 class _Follower:
@@ -95,32 +192,31 @@ class _Follower:
         self._gauges, self._seats, self._capacity = gauges, seats, capacity
         self._seats_shown: dict[str, int] = {}
         self._shown = dict.fromkeys(gauges, 0)
-        self.update(capacity)
-        self._has_served = False
+        self.has_served = False
+        self.update()
         _followers.add(self)
 
-    def update(self, capacity: Capacity) -> None:
-        self._has_served = True
+    def update(self) -> None:
+        capacity = self._capacity
         for gauge, read in self._gauges.items():
             if change := read(capacity) - self._shown[gauge]:
                 self._shown[gauge] += change
                 gauge.inc(change)
-        for route, seats in capacity.seats.items():
+        for route, seats in [*capacity.seats.items()]:
             if change := seats.taken.used - self._seats_shown.get(route, 0):
                 self._seats_shown[route] = seats.taken.used
                 self._seats.labels(route).inc(change)
 
     def before_fork(self) -> None:
-        if not self._has_served:
+        if not self.has_served:
             for gauge, shown in self._shown.items():
                 gauge.dec(shown)
             self._shown = dict.fromkeys(self._gauges, 0)
 
     def in_child(self) -> None:
         self._shown = dict.fromkeys(self._gauges, 0)  # a new process's gauges start from nothing
-        if not self._has_served:
-            self.update(self._capacity)
-            self._has_served = False
+        if not self.has_served:
+            self.update()
 
 
 def _tell_followers(event: Callable[[_Follower], None]) -> None:

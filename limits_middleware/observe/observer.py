@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.observe.log import Log, logger
+from limits_middleware.observe.usage import label_of
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import Refusal, name_of
 from limits_middleware.rules.amounts import UNLIMITED
@@ -19,8 +20,6 @@ from limits_middleware.scan.verdict import Verdict
 
 if TYPE_CHECKING:
     from limits_middleware.observe.metrics import Metrics
-
-_NEAR = 0.8  # of a cap
 
 
 @cache
@@ -43,7 +42,7 @@ class Observer:
     def started(self, capacity: Capacity) -> None:
         _announce(capacity.settings.budget)
         if self.metrics is not None:
-            self.metrics.follow(capacity)
+            self._following = self.metrics.follow(capacity)
 
     def refused(
         self, route: Route, refusal: Refusal, scope: Scope, *, enforced: bool, cause: str = ""
@@ -89,16 +88,12 @@ class Observer:
             self._changed(route, "skip", "skipped", name_of(route.settings.max_line) or "max_line")
         if self.metrics is None:
             return
-        self.metrics.count(route.name, "admitted", "")
         if waited:
             self.metrics.waited(route.name, waited)
-        for cap, used in verdict.usage(route.settings.max_body):
-            limit, share = name_of(cap.amount) or cap.rule, used / max(cap.amount, 1)
-            self.metrics.observe(route.name, cap.where, limit, share, near=share >= _NEAR)
-            if share >= _NEAR:
-                used_by = cap.where or "the body"
-                line = f"near a cap on {route.brief}: {used_by} used {share:.0%} of {limit}"
-                self.log.write((route.name, "near", limit), line)
+        for cap, share in self.metrics.admitted(route, verdict):
+            used_by, limit = cap.where or "the body", label_of(cap)
+            line = f"near a cap on {route.brief}: {used_by} used {share:.0%} of {limit}"
+            self.log.write((route.name, "near", limit), line)
 
     def _changed(self, route: Route, verb: str, done: str, limit: str) -> None:
         if not route.enforced:

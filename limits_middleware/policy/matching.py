@@ -145,7 +145,7 @@ class Router(Generic[T]):
         self._root = _Branch()
         for index, (match, _) in enumerate(routes):
             self._add(index, match.path)
-        self._literal = {
+        self.literal = {
             (method, match.path): self._search(method, match.path)
             for match, _ in routes
             if "{" not in match.path
@@ -162,7 +162,7 @@ class Router(Generic[T]):
         branch.ending.append(index)
 
     def find(self, method: str, path: str) -> T:
-        return self._literal.get((method, path)) or self._search(method, path)
+        return self.literal.get((method, path)) or self._search(method, path)
 
     def find_template(self, method: str, path: str) -> T:
         """For a path as OpenAPI writes it, where ``{id}`` may be the app's ``{id:int}``."""

@@ -31,6 +31,7 @@ KEY_SHOWN = 72
 
 _LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
+_ZERO = array("q", [0])
 _MEDIA_OPTIONS = ("max_decoded_bytes", "max_pixels", "max_total_pixels")
 STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS, *_MEDIA_OPTIONS}
 
@@ -105,8 +106,9 @@ class Table:
             self._numeric_string = self._add(self.caps[NUMBER])
         self.nodes = [Node(bytes_cap=self._any_string, items_cap=self._any_container)]
 
-    @property
+    @cached_property
     def maxima(self) -> list[int]:
+        """Ask for it only once all the rules have been added."""
         return [int(cap.amount) for cap in self.caps]
 
     @cached_property
@@ -119,7 +121,7 @@ class Table:
         return max(longest + 1, KEY_SHOWN) + _LONGEST_CHARACTER  # the last one may be cut
 
     def new_tally(self) -> "array[int]":
-        return array("q", [0]) * len(self.caps)
+        return _ZERO * len(self.caps)
 
     def added_cost(self, tally: "array[int]") -> int:
         return sum(tally[slot] * each for slot, each in self.costs)

@@ -1,51 +1,93 @@
-"""The quick way through an inspection, for a small body that came whole and needs nothing done.
+"""The quick way through an inspection, for a small request that came whole and needs nothing done.
 
 A glance can only admit. Where it has any doubt it says so, and a full Inspection decides.
 """
 
-from limits_middleware.rules.table import Node
+import re
+from array import array
+from operator import gt
+
+from limits_middleware.rules.table import FREE, STRING, Node, Table
 from limits_middleware.scan.clamp import bound_for
 from limits_middleware.scan.cost import json_cost, key_copies
-from limits_middleware.scan.json.engine import Scanner
-from limits_middleware.scan.json.events import CLOSE, OPEN
+from limits_middleware.scan.fields import unquote
+from limits_middleware.scan.json.exact import QUOTE
 from limits_middleware.scan.plan import Plan
-from limits_middleware.scan.verdict import Verdict
+from limits_middleware.scan.verdict import Caller, Verdict
 
 _LONGEST_PLAIN_NUMBER = 18  # digits
+# A few parameters, with names that every app reads alike.
+_PLAIN_QUERY = re.compile(rb"(?:[\w.\[\]-]++=[^&]{0,2048}+(?:&|\Z)){1,32}+")
 
 NO_BODY = Verdict()
 
+# A named tuple's own constructor would take a tenth of all the time that a small request has.
+_new = tuple.__new__
+_AFTER_SIZE, _AFTER_CALLER = NO_BODY[2:], NO_BODY[5:]
 
-def glance(plan: Plan, body: bytes) -> Verdict | None:
+
+def glance(plan: Plan, body: bytes, with_tallies: bool) -> Verdict | None:
     """The verdict that an Inspection would reach, given headers that pass ``declares_little``."""
-    if type(body) is not bytes or len(body) > plan.glance_size or body[0] not in b"{[":
+    if type(body) is not bytes or (size := len(body)) > plan.glance_size or body[0] not in b"{[":
         return None
-    tally = plan.blank_tally[:]
-    if plan.passes_whole is not None:
-        if not plan.passes_whole(tally, plan.root, body):
+    if with_tallies or plan.whole_cost is None:
+        return plan.format.glance(plan, body) if plan.format.glance else None
+    cost = plan.whole_cost(plan.root, body)
+    return None if cost is None else _new(Verdict, (cost, size) + _AFTER_SIZE)  # noqa: RUF005
+
+
+def glance_at_json(
+    plan: Plan, body: bytes, node: int | None = None, offset: int = 0, caller: Caller | None = None
+) -> Verdict | None:
+    """``node`` is for the value at ``offset``, where that isn't the route's root at the start."""
+    tally, settings, table = plan.blank_tally[:], plan.settings, plan.json
+    spans = plan.spans(tally, plan.root if node is None else node, body, offset)
+    if spans is None or key_copies(tally) > settings.max_key_copies:
+        return None
+    if spans:
+        if len(spans) > 3 * settings.max_watched_values:
             return None
-    elif not _passes(plan, plan.new_scanner(tally, plan.root), body):
-        return None
-    if key_copies(tally) > plan.settings.max_key_copies:
-        return None
-    cost = int(json_cost(len(body), tally) * plan.settings.cost_factor)
-    if plan.json.costs:
-        cost += plan.json.added_cost(tally)
-    return Verdict(cost, len(body), ((plan.json.caps, tally),))
+        for at in range(0, len(spans), 3):
+            if not _needs_nothing(table.nodes[spans[at]], body, spans[at + 1], spans[at + 2]):
+                return None
+    cost = int(json_cost(len(body), tally) * settings.cost_factor)
+    if table.costs:
+        cost += table.added_cost(tally)
+    return _new(Verdict, (cost, len(body), ((table.caps, tally),), None, caller) + _AFTER_CALLER)  # noqa: RUF005
 
 
-def _passes(plan: Plan, scanner: Scanner, body: bytes) -> bool:
-    start, event = 0, scanner.feed(body)
-    while event is not None:
-        kind, offset, index = event
-        if kind == OPEN:
-            start = offset
-        elif kind != CLOSE or not _needs_no_clamp(body[start:offset], plan.json.nodes[index]):
-            return False
-        event = scanner.resume()
-    return scanner.finish() is None
+def _needs_nothing(node: Node, body: bytes, start: int, end: int) -> bool:
+    if not node.may_embed_json:
+        return _needs_no_clamp(body[start:end], node)
+    return body[start] != QUOTE or bool(node.described & STRING and body[start + 1] not in b"[{ \\")
 
 
 def _needs_no_clamp(written: bytes, node: Node) -> bool:
     is_plain = len(written) <= _LONGEST_PLAIN_NUMBER and written.isdigit()
     return is_plain and bound_for(int(written), node) is None
+
+
+def glance_at_query(table: Table, query: bytes) -> "array[int] | None":
+    """The tally of a query that passes as it is."""
+    if table.costs or not _PLAIN_QUERY.fullmatch(query):
+        return None
+    nodes, tally = table.nodes, table.new_tally()
+    root = nodes[table.roots[None]]
+    for pair in query.removesuffix(b"&").split(b"&"):
+        name, _, written = pair.partition(b"=")
+        if (index := root.keys.get(name, root.other_key)) == FREE:
+            continue
+        node, value = nodes[index], written if written.isalnum() else unquote(written)
+        if node.watched and (node.media or not _needs_no_clamp(value, node)):
+            return None
+        for slot in node.counts:
+            tally[slot] += 1
+        for slot in node.totals:
+            tally[slot] += len(value)
+        if (slot := node.bytes_cap) and len(value) > tally[slot]:
+            tally[slot] = len(value)
+        if (slot := node.chars_cap) and (chars := len(value.decode("utf-8", "replace"))) > tally[
+            slot
+        ]:
+            tally[slot] = chars
+    return None if any(map(gt, tally, table.maxima)) else tally

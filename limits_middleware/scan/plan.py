@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import RouteSettings
 from limits_middleware.rules.table import FREE, Table
 from limits_middleware.scan.cost import raw_cost
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.json.engine import prepare, prepare_whole
+from limits_middleware.scan.json.engine import prepare
 from limits_middleware.scan.steps import STEP_BYTES, Step
-from limits_middleware.scan.verdict import Caller, Findings
+from limits_middleware.scan.verdict import Caller, Findings, Verdict
 
 
 class Reader:
@@ -75,7 +76,9 @@ class Format:
     """For a list of formats: the one for a body that is labelled a form."""
     json_in_strings: bool = False
     plain_json: bool = False
-    """One UTF-8 JSON document needs nothing but the scanner, so a glance can admit it."""
+    """One UTF-8 JSON document needs nothing but the scanner."""
+    glance: Callable[["Plan", bytes], Verdict | None] | None = None
+    """How it admits a small body that came whole; see glance.py."""
 
     @property
     def is_rpc(self) -> bool:
@@ -102,7 +105,10 @@ class Plan:
         self.settings, self.format, self.max_drain = settings, format, max_drain
         self.json, self.form, self.query = json, form, query
         self.root = json.roots.get(None, FREE)
-        self.new_scanner = prepare(json)
-        self.passes_whole = prepare_whole(json)
+        self.new_scanner, self.spans, cost, lines = prepare(json)
+        # These two know nothing of what is judged after the scan, in Python.
+        self.lines = lines if settings.max_key_copies == UNLIMITED else None
+        is_all = self.lines and format.plain_json and settings.cost_factor == 1 and not json.costs
+        self.whole_cost = cost if is_all and not any(node.watched for node in json.nodes) else None
         self.blank_tally = json.new_tally()
-        self.glance_size = min(int(settings.max_body), STEP_BYTES) if format.plain_json else 0
+        self.glance_size = min(int(settings.max_body), STEP_BYTES) if format.glance else 0

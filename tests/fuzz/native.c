@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cross.h"
 #include "scanner.h"
 
 enum { BYTES = FIXED_SLOTS, CHARS, JSON, ITEMS, TOTAL, COUNT, SLOTS };
@@ -55,11 +56,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         maxima[slot] = UNLIMITED;
     maxima[DEPTH] = 40, maxima[VALUES] = 200, maxima[COUNT] = 20;
     for (int i = 0; i < 7; i++)
-        maxima[capped[i]] = data[i];
-    Program program = {nodes, maxima, sizeof nodes / sizeof *nodes, SLOTS, KEY_SHOWN + 4, true};
+        maxima[capped[i]] = data[i] < 'z' ? data[i] : 1000; /* the vector paths need room */
+    Program program = {nodes, maxima, sizeof nodes / sizeof *nodes, SLOTS, KEY_SHOWN + 4, best_vectors()};
     uint64_t whole = scan(&program, data + 8, size - 8, size);
     assert(whole == scan(&program, data + 8, size - 8, 1u + data[7] % 100));
-    program.vectors = false;
-    assert(whole == scan(&program, data + 8, size - 8, size));
+    while (program.vectors--)
+        assert(whole == scan(&program, data + 8, size - 8, size));
     return 0;
 }

@@ -140,6 +140,11 @@ def seeds():
     rng = random.Random(0)
     for variant in range(40):
         yield bytes([0, variant, variant]) + samples.document(rng)
+    for variant in (12, 13):  # long enough for the vector paths
+        yield bytes([0, variant, 70]) + b'["%s",1,-2.5,0,%s1]' % (
+            r"é\"\n\u00e9\ud83d\ude00あ😀 a".encode() * 5,
+            b"12.5, " * 9,
+        )
     for variant, (_, _, body) in enumerate(STAGES):
         yield bytes([7, variant, 0]) + body
         yield bytes([13, variant, 40]) + body

@@ -92,5 +92,10 @@ class Auto(Reader):
 
 
 FORMAT = Format(
-    Auto, json.FAMILIES | parts.FAMILIES, strict=False, transcodes=False, plain_json=True
+    Auto,
+    json.FAMILIES | parts.FAMILIES,
+    strict=False,
+    transcodes=False,
+    plain_json=True,
+    glance=json.FORMAT.glance,
 )

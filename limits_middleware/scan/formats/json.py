@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from limits_middleware.scan.cost import json_cost
+from limits_middleware.scan.glance import glance_at_json
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.json.document import Document
 from limits_middleware.scan.plan import Format, Plan, Reader
@@ -31,4 +32,4 @@ class Json(Reader):
         return json_cost(size, self.tally)
 
 
-FORMAT = Format(Json, FAMILIES, "fields", plain_json=True)
+FORMAT = Format(Json, FAMILIES, "fields", plain_json=True, glance=glance_at_json)

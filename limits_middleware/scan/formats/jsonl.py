@@ -1,6 +1,7 @@
 """``jsonl``: each line is a document under the route's rules."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -37,7 +38,9 @@ class Lines(Reader):
         self._skips = plan.settings.oversized_lines == "skip"
         # These caps start again on each line; ``_peaks`` has their largest measure.
         slots = [slot for slot, cap in enumerate(plan.json.caps) if cap.rule in TOTALS]
-        self._peaks = dict.fromkeys((VALUES, *slots), 0)
+        self._restarting, self._peaks = (VALUES, *slots), array("q", [-1]) * len(self._tally)
+        for slot in self._restarting:
+            self._peaks[slot] = 0
         self._line, self._records, self._longest, self._values = 1, 0, 0, 0
         self._offset = 0  # of the line
         self._sent_from = self._sent_to = 0  # the line's offsets, in the encoding that was sent
@@ -56,17 +59,12 @@ class Lines(Reader):
         data, self._return = self._return + data, b""
         at = 0
         while (end := data.find(b"\n", at)) >= 0:
-            if (
-                not self._length
-                and not self._bom.start
-                and not self._bom.decided
-                and (gap := _EMPTY_LINES.match(data, at))
-            ):
-                self._line += gap[0].count(b"\n")
-                self._offset += gap.end() - at
-                self._sent_from = self._count_sent(gap[0])
-                at = gap.end()
-                yield Forward(gap[0])
+            is_at_a_start = not (self._length or self._bom.start or self._bom.decided)
+            if is_at_a_start and (size := self._cross_lines(data, at)):
+                crossed, at = data[at : at + size], at + size
+                self._offset += size
+                self._sent_from = self._count_sent(crossed)
+                yield Forward(crossed)
                 continue
             stop = end - 1 if data.endswith(b"\r", at, end) else end
             yield from self._take(data[at:stop], data[stop : end + 1])
@@ -75,10 +73,24 @@ class Lines(Reader):
             data, self._return = data[:-1], b"\r"
         yield from self._take(data[at:], None)
 
+    def _cross_lines(self, data: bytes, at: int) -> int:
+        """Take the whole lines that need nothing done, all at once. Returns their bytes."""
+        if (cross := self._plan.lines) is None:
+            gap = _EMPTY_LINES.match(data, at)
+            self._line += gap[0].count(b"\n") if gap else 0
+            return gap.end() - at if gap else 0
+        room = self._plan.settings.max_lines - self._records
+        size, lines, records, values, longest = cross(
+            self._tally, self._peaks, self._plan.root, data, at, self._max_line, room
+        )
+        self._line, self._records = self._line + lines, self._records + records
+        self._values, self._longest = self._values + values, max(self._longest, longest)
+        return size
+
     def finish(self) -> Iterator[Step]:
         yield from self._take(b"", self._return)
-        for slot, peak in self._peaks.items():
-            self._tally[slot] = peak
+        for slot in self._restarting:
+            self._tally[slot] = self._peaks[slot]
         self._findings.note_use(Cap("max_line", self._max_line), self._longest)
         self._findings.note_use(Cap("max_lines", self._plan.settings.max_lines), self._records)
 
@@ -154,8 +166,8 @@ class Lines(Reader):
             tally = self._tally
             self._values += tally[VALUES]
             self._longest = max(self._longest, self._length)
-            for slot, peak in self._peaks.items():
-                self._peaks[slot], tally[slot] = max(peak, tally[slot]), 0
+            for slot in self._restarting:
+                self._peaks[slot], tally[slot] = max(self._peaks[slot], tally[slot]), 0
         elif not self._length:
             line_end = self._bom.found + line_end
         self._line += 1

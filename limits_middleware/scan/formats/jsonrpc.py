@@ -6,18 +6,20 @@ arrives meanwhile is parked, and checked once the rules have been chosen.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from limits_middleware.refusal import LimitExceeded
 from limits_middleware.rules.table import FREE
 from limits_middleware.scan.clamp import read_number
 from limits_middleware.scan.cost import json_cost
 from limits_middleware.scan.formats.json import FAMILIES
+from limits_middleware.scan.glance import glance_at_json
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.json.document import Document, Path
-from limits_middleware.scan.json.envelope import Call, Envelope
+from limits_middleware.scan.json.envelope import Call, Envelope, plain_call
 from limits_middleware.scan.plan import Format, Plan, Reader
 from limits_middleware.scan.steps import REPLAY, Park, Step
-from limits_middleware.scan.verdict import Caller, Findings
+from limits_middleware.scan.verdict import Caller, Findings, Verdict
 
 
 class Rpc(Reader):
@@ -91,9 +93,7 @@ class Rpc(Reader):
         return self._out_of_time or self._envelope.settled(call)
 
     def _root_for(self, call: Call) -> int:
-        if self._mcp and call.method != "tools/call":
-            return FREE
-        return self._roots.get(call.name if self._mcp else call.method, self._roots[None])
+        return _root_for(self._roots, call.method, call.name, self._mcp)
 
     def _from_arguments(self, path: Path) -> Path:
         prefix = (b"params", b"arguments") if self._mcp else (b"params",)
@@ -101,4 +101,20 @@ class Rpc(Reader):
         return inside[len(prefix) :] if inside[: len(prefix)] == prefix else path
 
 
-FORMAT = Format(Rpc, FAMILIES | {"rpc"}, "methods", dialect="jsonrpc")
+def _root_for(roots: dict[str | None, int], method: str | None, name: str | None, mcp: bool) -> int:
+    if mcp and method != "tools/call":
+        return FREE
+    return roots.get(name if mcp else method, roots[None])
+
+
+def glance_at_call(mcp: bool, plan: Plan, body: bytes) -> Verdict | None:
+    if (call := plain_call(body, mcp)) is None:
+        return None
+    caller, method, name, offset = call
+    root = _root_for(plan.json.roots, method, name, mcp) if offset else FREE
+    return glance_at_json(plan, body, root, offset, caller)
+
+
+FORMAT = Format(
+    Rpc, FAMILIES | {"rpc"}, "methods", dialect="jsonrpc", glance=partial(glance_at_call, False)
+)

@@ -6,5 +6,9 @@ from functools import partial
 from limits_middleware.scan.formats import jsonrpc
 
 FORMAT = replace(
-    jsonrpc.FORMAT, reader=partial(jsonrpc.Rpc, mcp=True), rule_group="tools", json_in_strings=True
+    jsonrpc.FORMAT,
+    reader=partial(jsonrpc.Rpc, mcp=True),
+    rule_group="tools",
+    json_in_strings=True,
+    glance=partial(jsonrpc.glance_at_call, True),
 )

@@ -12,18 +12,38 @@ _Node: TypeAlias = tuple[
     int, bool, int, int, int, int, int, int, _Ints, _Ints, tuple[tuple[bytes, int], ...]
 ]
 
-HAS_VECTORS: bool
-"""Whether this build can cross strings with SSE2."""
+BEST_VECTORS: int
+"""What this processor has for crossing strings: plain words (0), SSE2, AVX2 or AVX-512 (3)."""
 
 @final
 class Program:
     """A table, copied into C. Raises ValueError for an index that is out of range."""
 
     def __new__(
-        cls, nodes: tuple[_Node, ...], maxima: _Ints, key_room: int, vectors: bool, /
+        cls, nodes: tuple[_Node, ...], maxima: _Ints, key_room: int, vectors: int, /
     ) -> Program: ...
-    def passes_whole(self, tally: array[int], node: int, body: bytes, /) -> bool:
-        """Whether ``body`` is one document that a Scanner would read without any event."""
+    def spans(self, tally: array[int], node: int, body: bytes, offset: int, /) -> list[int] | None:
+        """The twin of the function in whole.py."""
+
+    def cost(self, node: int, body: bytes, /) -> int | None:
+        """``json_cost``, if ``body`` is one document that a Scanner reads without any event."""
+
+    def lines(
+        self,
+        tally: array[int],
+        peaks: array[int],
+        node: int,
+        data: bytes,
+        start: int,
+        max_line: int,
+        most_records: int,
+        /,
+    ) -> tuple[int, int, int, int, int]:
+        """Cross the whole lines from ``start`` that pass without any event.
+
+        Returns their bytes, their number, the records and the values among them, and the longest.
+        A slot whose peak isn't negative starts again on each line, and its largest is kept there.
+        """
 
 def declares_little(headers: list[tuple[bytes, bytes]], size: int, /) -> bool:
     """The twin of the function in scan/headers.py."""

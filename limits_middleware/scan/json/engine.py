@@ -5,11 +5,11 @@ from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from limits_middleware.rules.table import Table
 from limits_middleware.scan import headers
-from limits_middleware.scan.json import exact, python
+from limits_middleware.scan.json import exact, python, whole
 from limits_middleware.scan.json.events import Event
 
 with suppress(ImportError):  # it is built only where there is a compiler
@@ -28,21 +28,21 @@ NewScanner: TypeAlias = "Callable[[array[int], int], Scanner]"
 """Makes a scanner from a tally and the node to start at."""
 
 
-def prepare_python(table: Table) -> NewScanner:
-    return partial(python.Scanner, exact.Program(table))
+class Prepared(NamedTuple):
+    """A table, ready to scan with. The last two save time, and only the compiled one has them."""
+
+    new_scanner: NewScanner
+    spans: "Callable[[array[int], int, bytes, int], list[int] | None]"
+    cost: Callable[[int, bytes], int | None] | None = None
+    lines: Callable[..., tuple[int, int, int, int, int]] | None = None
 
 
-def prepare_c(table: Table, *, vectors: bool = True) -> NewScanner:
-    return partial(_json_c.Scanner, _c_program(table, vectors))
+def prepare_python(table: Table) -> Prepared:
+    program = exact.Program(table)
+    return Prepared(partial(python.Scanner, program), partial(whole.spans, program))
 
 
-def prepare_whole(table: Table) -> "Callable[[array[int], int, bytes], bool] | None":
-    """A single C call for a whole document, where no watched value could interrupt it."""
-    usable = ENGINE == "c" and not any(node.watched for node in table.nodes)
-    return _c_program(table, vectors=True).passes_whole if usable else None
-
-
-def _c_program(table: Table, vectors: bool) -> "_json_c.Program":
+def prepare_c(table: Table, *, vectors: int | None = None) -> Prepared:
     nodes = tuple(
         (
             *(node.shapes, node.watched, node.bytes_cap, node.chars_cap, node.json_cap),
@@ -51,7 +51,9 @@ def _c_program(table: Table, vectors: bool) -> "_json_c.Program":
         )
         for node in table.nodes
     )
-    return _json_c.Program(nodes, tuple(table.maxima), table.key_room, vectors)
+    vectors = _json_c.BEST_VECTORS if vectors is None else vectors
+    program = _json_c.Program(nodes, tuple(table.maxima), table.key_room, vectors)
+    return Prepared(partial(_json_c.Scanner, program), program.spans, program.cost, program.lines)
 
 
 def _choose() -> Literal["c", "python"]:
@@ -66,5 +68,5 @@ def _choose() -> Literal["c", "python"]:
 
 
 ENGINE = _choose()
-prepare: Callable[[Table], NewScanner] = prepare_c if ENGINE == "c" else prepare_python
+prepare: Callable[[Table], Prepared] = prepare_c if ENGINE == "c" else prepare_python
 declares_little = _json_c.declares_little if ENGINE == "c" else headers.declares_little

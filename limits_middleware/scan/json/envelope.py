@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from limits_middleware.refusal import Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.table import DEPTH, Cap, Node, Table
 from limits_middleware.scan.decode.transcode import BomSkipper
-from limits_middleware.scan.json.engine import NewScanner, prepare
+from limits_middleware.scan.json.engine import Prepared, prepare
 from limits_middleware.scan.json.events import CLOSE, OPEN
 from limits_middleware.scan.json.text import unescape
 from limits_middleware.scan.problems import malformed
@@ -23,8 +24,14 @@ _MAX_WRITTEN_ID = 2 * _MAX_ID_BYTES  # which leaves room for it to be written wi
 _SEARCH_DEPTH = 512  # how deep we follow a body, past max_depth, to find its id
 _MAX_REPEATS = 100  # of the envelope's keys, after which we stop looking
 
+_PLAIN = r'"([\w./:-]{1,90}+)"'
+_PLAIN_CALL = re.compile(rf"{_PLAIN} (?:{_PLAIN})? (?:(\d{{1,18}}+)|{_PLAIN})?", re.ASCII)
+"""The method, any name and any id, as written."""
+_BRACE = ord("{")
+
 # The nodes of the envelope's table.
 _ROOT, _MEMBER, _ID, _METHOD, _PARAMS, _NAME, _ARGUMENTS = range(1, 8)
+_LARGE = (_PARAMS, _ARGUMENTS)
 _KEYS = {_ID: "id", _METHOD: "method", _PARAMS: "params", _NAME: "name", _ARGUMENTS: "arguments"}
 
 
@@ -48,7 +55,7 @@ class Mark:
 
 
 @cache
-def _program(mcp: bool, max_depth: int) -> tuple[Table, NewScanner]:
+def _program(mcp: bool, max_depth: int) -> tuple[Table, Prepared]:
     table = Table()
     table.caps[DEPTH] = Cap("max_depth", min(max(max_depth + 1, _SEARCH_DEPTH), UNLIMITED))
     table.nodes += [Node(watched=True) for _ in range(_ARGUMENTS)]
@@ -64,14 +71,14 @@ class Envelope:
     """It applies no caps, so it reads on where the rules stopped, and keeps only short values."""
 
     def __init__(self, *, mcp: bool, max_depth: int, max_batch: int, longest_name: int) -> None:
-        table, new_scanner = _program(mcp, int(max_depth))
+        table, prepared = _program(mcp, int(max_depth))
         self.marks: deque[Mark] = deque()
         self.call = Call()
         self.id: str | int | float | None = None
         self.batch = self.stopped = False
         self._mcp, self._arguments = mcp, _ARGUMENTS if mcp else _PARAMS
         self._max_batch, self._calls, self._repeats = max_batch, 0, 0
-        self._scanner = new_scanner(table.new_tally(), _ROOT)
+        self._scanner = prepared.new_scanner(table.new_tally(), _ROOT)
         self._bom = BomSkipper()
         self._room = max(
             len(r"\u0000") * longest_name + 2, _MAX_WRITTEN_ID
@@ -170,6 +177,29 @@ class Envelope:
         if self._value_at >= 0 and len(self._value) <= self._room:
             start = max(self._value_at - self._base, 0)
             self._value += data[start : min(end - self._base, start + self._room + 1)]
+
+
+def plain_call(body: bytes, mcp: bool) -> tuple[Caller, str, str | None, int] | None:
+    """For a glance: the caller, the method, the tool's name, and where the arguments start (or 0).
+
+    None unless ``body`` is one call with each of those at most once, plainly written.
+    """
+    table, prepared = _program(mcp, 0)
+    if body[0] != _BRACE or not (spans := prepared.spans(table.new_tally(), _ROOT, body, 0)):
+        return None
+    texts: dict[int, bytes] = {}
+    offset, arguments = 0, _ARGUMENTS if mcp else _PARAMS
+    for at in range(3, len(spans), 3):  # the first is the root
+        if (node := spans[at]) in texts:
+            return None
+        texts[node] = body[spans[at + 1] : spans[at + 2]] if node not in _LARGE else b""
+        offset = spans[at + 1] if node == arguments else offset
+    written = b"%b %b %b" % (texts.get(_METHOD, b""), texts.get(_NAME, b""), texts.get(_ID, b""))
+    if not (found := _PLAIN_CALL.fullmatch(written.decode("latin-1"))):
+        return None
+    method, name, number, text = found.groups()
+    id = int(number) if number else text
+    return Caller(id, mcp and method == "tools/call", id is None), method, name, offset
 
 
 def _usable_id(written: bytes) -> str | int | float | None:

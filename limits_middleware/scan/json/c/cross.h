@@ -6,12 +6,28 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__SSE2__) && defined(__GNUC__)
+#if defined(__x86_64__) && defined(__GNUC__)
 #include <emmintrin.h>
 #define HAVE_SSE2 1
 #else
 #define HAVE_SSE2 0
 #endif
+
+/* The widest instructions that a scanner may use. */
+enum { WORDS, SSE2, AVX2, AVX512 };
+
+static inline int best_vectors(void)
+{
+#if HAVE_SSE2
+    bool has_all = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+                   __builtin_cpu_supports("popcnt");
+    /* The processors before VBMI2 slow all their work down to run AVX-512. */
+    bool has_more = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2");
+    return !has_all ? SSE2 : has_more ? AVX512 : AVX2;
+#else
+    return WORDS;
+#endif
+}
 
 static inline bool is_plain(uint8_t byte)
 {
@@ -63,6 +79,7 @@ static inline const uint8_t *cross(const uint8_t *at, const uint8_t *end, bool v
             return at + __builtin_ctzll(found);
         /* Most strings ended above. This one is long, so stride. */
         for (at += 16; end - at >= 64; at += 64) {
+            __builtin_prefetch((const void *)((uintptr_t)at + 2048)); /* it never faults */
             __m128i a = unplain(at), b = unplain(at + 16), c = unplain(at + 32), d = unplain(at + 48);
             if (_mm_movemask_epi8(_mm_or_si128(_mm_or_si128(a, b), _mm_or_si128(c, d))))
                 return at + __builtin_ctzll(bits(a) | bits(b) << 16 | bits(c) << 32 | bits(d) << 48);

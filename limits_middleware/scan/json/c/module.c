@@ -5,10 +5,14 @@
 #include "cross.h"
 #include "headers.h"
 #include "scanner.h"
+#include "whole.h"
 
 typedef struct {
     PyObject_HEAD
     Program program;
+    /* For the calls that scan whole documents. They run no Python, so one is enough. */
+    Scanner scanner;
+    int64_t *spare_tally;
 } ProgramObject;
 
 typedef struct {
@@ -102,9 +106,10 @@ static bool read_program(Program *program, PyObject *args)
 {
     PyObject *nodes, *maxima;
     int key_room, vectors;
-    if (!PyArg_ParseTuple(args, "O!O!ip", &PyTuple_Type, &nodes, &PyTuple_Type, &maxima,
+    if (!PyArg_ParseTuple(args, "O!O!ii", &PyTuple_Type, &nodes, &PyTuple_Type, &maxima,
                           &key_room, &vectors) ||
         !require(key_room >= KEY_SHOWN, "key_room") ||
+        !require(vectors >= WORDS && vectors <= best_vectors(), "vectors") ||
         !require(PyTuple_Size(nodes) > 0 && PyTuple_Size(maxima) >= FIXED_SLOTS, "a length"))
         return false;
     program->key_room = (size_t)key_room, program->vectors = vectors;
@@ -125,10 +130,17 @@ static bool read_program(Program *program, PyObject *args)
     return true;
 }
 
+static bool start_program(ProgramObject *self, PyObject *args)
+{
+    return read_program(&self->program, args) &&
+           (self->spare_tally = allocate(self->program.slot_count, sizeof(int64_t))) &&
+           (scanner_init(&self->scanner, &self->program, self->spare_tally, 0) || PyErr_NoMemory());
+}
+
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !read_program(&((ProgramObject *)self)->program, args))
+    if (self && !start_program((ProgramObject *)self, args))
         Py_CLEAR(self);
     return self;
 }
@@ -146,6 +158,8 @@ static void program_dealloc(PyObject *self)
     }
     PyMem_Free(program->nodes);
     PyMem_Free(program->maxima);
+    PyMem_Free(((ProgramObject *)self)->spare_tally);
+    scanner_free(&((ProgramObject *)self)->scanner);
     free_object(self);
 }
 
@@ -281,32 +295,90 @@ static PyObject *declares_little(PyObject *Py_UNUSED(module), PyObject *const *a
     Py_RETURN_TRUE;
 }
 
-static PyObject *passes_whole(PyObject *owner, PyObject *const *args, Py_ssize_t count)
+static bool read_node_index(const Program *program, PyObject *given, size_t *node)
 {
-    const Program *program = &((ProgramObject *)owner)->program;
+    long index = PyLong_AsLong(given);
+    *node = (size_t)index;
+    return is_index(index, program->node_count);
+}
+
+static PyObject *cost(PyObject *object, PyObject *const *args, Py_ssize_t count)
+{
+    ProgramObject *self = (ProgramObject *)object;
+    char *data;
+    Py_ssize_t length;
+    size_t node;
+    if (!require(count == 2, "the number of arguments") || !read_node_index(&self->program, args[0], &node) ||
+        PyBytes_AsStringAndSize(args[1], &data, &length) < 0)
+        return NULL;
+    memset(self->spare_tally, 0, self->program.slot_count * sizeof(int64_t));
+    scanner_restart(&self->scanner, self->spare_tally, node);
+    if (!passes_rest(&self->scanner, (const uint8_t *)data, (size_t)length, NULL))
+        Py_RETURN_NONE;
+    return PyLong_FromLongLong(json_cost(length, self->spare_tally));
+}
+
+static PyObject *as_list(const Spans *found)
+{
+    PyObject *list = PyList_New(3 * (Py_ssize_t)found->count);
+    for (size_t i = 0; list && i < 3 * found->count; i++) {
+        int64_t parts[] = {found->items[i / 3].node, found->items[i / 3].start, found->items[i / 3].end};
+        PyObject *number = PyLong_FromLongLong(parts[i % 3]);
+        if (!number || PyList_SetItem(list, (Py_ssize_t)i, number) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *spans(PyObject *object, PyObject *const *args, Py_ssize_t count)
+{
+    ProgramObject *self = (ProgramObject *)object;
+    Scanner *s = &self->scanner;
     char *data;
     Py_ssize_t length;
     Py_buffer tally;
-    if (!require(count == 3, "the number of arguments"))
+    size_t node;
+    if (!require(count == 4, "the number of arguments") || !read_node_index(&self->program, args[1], &node) ||
+        PyBytes_AsStringAndSize(args[2], &data, &length) < 0)
         return NULL;
-    long node = PyLong_AsLong(args[1]);
-    if (!is_index(node, program->node_count) || PyBytes_AsStringAndSize(args[2], &data, &length) < 0 ||
-        PyObject_GetBuffer(args[0], &tally, PyBUF_WRITABLE) < 0)
+    Py_ssize_t offset = PyLong_AsSsize_t(args[3]);
+    if (!is_index(offset, (size_t)length + 1) || PyObject_GetBuffer(args[0], &tally, PyBUF_WRITABLE) < 0)
         return NULL;
-    Scanner s = {0};
-    bool usable = is_tally(program, &tally);
-    bool passes = usable && scanner_init(&s, program, tally.buf, (size_t)node);
-    if (passes) {
-        scanner_load(&s, (const uint8_t *)data, (size_t)length);
-        passes = scanner_run(&s) == NOTHING;
+    Spans found;
+    found.count = 0;
+    bool usable = is_tally(&self->program, &tally), passes = false;
+    if (usable) {
+        scanner_restart(s, tally.buf, 0);
+        scanner_load(s, (const uint8_t *)data, (size_t)offset);
+        passes = passes_loaded(s, &found) && s->state == VALUE;
+        s->node = &self->program.nodes[node];
+        passes = passes && passes_rest(s, (const uint8_t *)data + offset, (size_t)(length - offset), &found);
     }
-    if (passes) {
-        scanner_finish(&s);
-        passes = scanner_run(&s) == NOTHING;
-    }
-    scanner_free(&s);
     PyBuffer_Release(&tally);
-    return usable ? PyBool_FromLong(passes) : NULL;
+    return !usable ? NULL : passes ? as_list(&found) : Py_NewRef(Py_None);
+}
+
+static PyObject *lines(PyObject *object, PyObject *args)
+{
+    ProgramObject *self = (ProgramObject *)object;
+    Py_buffer tally, peaks;
+    const char *data;
+    Py_ssize_t length, start;
+    long long max_line, most_records;
+    int node;
+    if (!PyArg_ParseTuple(args, "w*w*iy#nLL", &tally, &peaks, &node, &data, &length, &start, &max_line, &most_records))
+        return NULL;
+    Lines done = {0};
+    bool usable = is_tally(&self->program, &tally) && is_tally(&self->program, &peaks) &&
+                  is_index(node, self->program.node_count) && is_index(start, (size_t)length + 1);
+    if (usable)
+        done = cross_lines(&self->scanner, tally.buf, peaks.buf, self->spare_tally, (size_t)node,
+                           (const uint8_t *)data + start, (size_t)(length - start), max_line, most_records);
+    PyBuffer_Release(&tally);
+    PyBuffer_Release(&peaks);
+    return !usable ? NULL
+                   : Py_BuildValue("LLLLL", (long long)done.bytes, (long long)done.lines, (long long)done.records,
+                                   (long long)done.values, (long long)done.longest);
 }
 
 /* The module */
@@ -315,7 +387,10 @@ static PyMethodDef module_methods[] = {
     {"declares_little", (PyCFunction)(void (*)(void))declares_little, METH_FASTCALL, NULL}, {0},
 };
 static PyMethodDef program_methods[] = {
-    {"passes_whole", (PyCFunction)(void (*)(void))passes_whole, METH_FASTCALL, NULL}, {0},
+    {"cost", (PyCFunction)(void (*)(void))cost, METH_FASTCALL, NULL},
+    {"spans", (PyCFunction)(void (*)(void))spans, METH_FASTCALL, NULL},
+    {"lines", lines, METH_VARARGS, NULL},
+    {0},
 };
 static PyMethodDef scanner_methods[] = {
     {"feed", feed, METH_O, NULL},          {"finish", finish, METH_NOARGS, NULL},
@@ -348,7 +423,7 @@ static int exec_module(PyObject *module)
     PyObject *scanner_type = PyType_FromModuleAndSpec(module, &scanner_spec, NULL);
     int failed = PyModule_AddObjectRef(module, "Scanner", scanner_type);
     Py_XDECREF(scanner_type);
-    return failed ? -1 : PyModule_AddObjectRef(module, "HAS_VECTORS", HAVE_SSE2 ? Py_True : Py_False);
+    return failed ? -1 : PyModule_AddIntConstant(module, "BEST_VECTORS", best_vectors());
 }
 
 static void free_module(void *module)

@@ -32,13 +32,20 @@ static bool grow(Scanner *s)
 
 bool scanner_init(Scanner *s, const Program *program, int64_t *tally, size_t node)
 {
-    s->program = program, s->tally = tally, s->node = &program->nodes[node];
-    s->data = s->at = s->end = (const uint8_t *)"";
-    s->meter.stop = UNLIMITED;
+    s->program = program;
     if (!grow(s))
         return false;
-    s->frames[0] = (Frame){.node = program->nodes, .room = UNLIMITED};
+    scanner_restart(s, tally, node);
     return true;
+}
+
+void scanner_restart(Scanner *s, int64_t *tally, size_t node)
+{
+    s->tally = tally, s->node = &s->program->nodes[node], s->state = VALUE;
+    s->data = s->at = s->end = (const uint8_t *)"";
+    s->base = s->dropped = 0, s->depth = s->carried = 0, s->final = false;
+    s->meter = (Meter){.stop = UNLIMITED}, s->event.kind = NOTHING;
+    s->frames[0] = (Frame){.node = s->program->nodes, .room = UNLIMITED};
 }
 
 void scanner_free(Scanner *s)
@@ -220,7 +227,8 @@ static inline bool read_byte(Scanner *s)
         return open_value(s, KINDS[byte]);
     if (byte == ',' && state == COMMA && frame->closer) {
         s->node = &s->program->nodes[frame->node->item];
-        return step(s, frame->closer == '}' ? NEXT_KEY : VALUE);
+        return step(s, frame->closer == '}' ? NEXT_KEY : VALUE) &&
+               (frame->closer == '}' || cross_numbers(s, frame));
     }
     if (byte == '"' && (state == NEXT_KEY || state == FIRST_KEY))
         return open_key(s, frame);

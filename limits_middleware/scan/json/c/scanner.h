@@ -43,7 +43,7 @@ typedef struct {
     Node *nodes;
     int64_t *maxima;
     size_t node_count, slot_count, key_room;
-    bool vectors; /* cross strings with SSE2, not a word at a time */
+    int vectors; /* as in cross.h */
 } Program;
 
 /* max_json_bytes: the compact offset where the tightest open cap runs out, that cap's
@@ -99,6 +99,9 @@ typedef struct {
 /* `scanner` must be zeroed. False if out of memory; call scanner_free either way. */
 bool scanner_init(Scanner *scanner, const Program *program, int64_t *tally, size_t node);
 void scanner_free(Scanner *scanner);
+
+/* Begin another document, with the memory that it has. */
+void scanner_restart(Scanner *scanner, int64_t *tally, size_t node);
 
 /* `data` must stay alive until the next scanner_load or scanner_finish. */
 void scanner_load(Scanner *scanner, const uint8_t *data, size_t length);

@@ -2,15 +2,9 @@
 #ifndef LIMITS_TEXT_H
 #define LIMITS_TEXT_H
 
+#include "blocks.h"
 #include "cross.h"
 #include "scanner.h"
-
-/* Units, measured: raw bytes, unescaped bytes, code points and bytes as compact JSON. */
-typedef struct {
-    int64_t raw, bytes, chars, compact;
-    uint32_t widest; /* the largest code point; of a joined pair, only its low half */
-    bool joined, after_high;
-} Measure;
 
 /* The length of the unit at `at`, judging by the `have` bytes of it that are here. */
 static inline size_t unit_length(const uint8_t *at, size_t have)
@@ -84,6 +78,9 @@ static inline void add_unit(Measure *m, uint32_t code, size_t length)
 static inline Measure measure_run(const Scanner *s, const uint8_t *at, const uint8_t *limit)
 {
     Measure m = {.after_high = s->after_high};
+#if HAVE_SSE2
+    const uint8_t *blocks_from = s->program->vectors >= AVX2 ? at : limit;
+#endif
     while (at < limit && *at != '"') {
         const uint8_t *start = at;
         if (is_plain(*at)) {
@@ -91,6 +88,14 @@ static inline Measure measure_run(const Scanner *s, const uint8_t *at, const uin
             add_plain(&m, at - start);
             continue;
         }
+#if HAVE_SSE2
+        if (at >= blocks_from && limit - at >= BLOCK_READS) {
+            at = (s->program->vectors == AVX2 ? measure_blocks_avx2 : measure_blocks_avx512)(&m, at, limit);
+            /* Where it stops again and again, going unit by unit is quicker. */
+            blocks_from = at - start > 16 ? at + 1 : start + BLOCK;
+            continue;
+        }
+#endif
         /* Asian scripts: three-byte sequences that can't be overlong. */
         while (limit - at >= 3 && (uint8_t)(at[0] - 0xE1) < 0x0F &&
                ((at[1] << 8 | at[2]) & 0xC0C0) == 0x8080)

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "cross.h"
 #include "scanner.h"
 
 /* In LITERAL, Scanner.literal is what remains to be read of it. */
@@ -102,6 +103,53 @@ static inline bool read_word(Scanner *s)
             at = cross_digits(at, safe);
     }
     s->word = word, s->chars += at - start, s->at = at;
+    return true;
+}
+
+#if HAVE_SSE2
+/* A bit for each of 32 bytes that isn't a digit. */
+static inline uint64_t other_than_digits(const uint8_t *at)
+{
+    __m128i shift = _mm_set1_epi8((char)(0x80 - '0')), nine = _mm_set1_epi8((char)(0x80 + 9));
+    __m128i a = _mm_add_epi8(_mm_loadu_si128((const __m128i *)at), shift);
+    __m128i b = _mm_add_epi8(_mm_loadu_si128((const __m128i *)(at + 16)), shift);
+    return bits(_mm_cmpgt_epi8(a, nine)) | bits(_mm_cmpgt_epi8(b, nine)) << 16;
+}
+#endif
+
+/* Vectors and token ids: after a comma in an array, cross each number like -12.5 that has a comma
+ * behind it and is within every cap. It stops before anything else, and reports nothing. */
+static inline bool cross_numbers(Scanner *s, Frame *frame)
+{
+#if HAVE_SSE2
+    const int64_t *maxima = s->program->maxima;
+    const uint8_t *at = s->at;
+    if (s->end - at < 40 || !s->program->vectors || s->node->watched || s->node->json_cap ||
+        s->node->counts.count)
+        return true;
+    int64_t span = json_room(s, offset_of(s, at)), most = maxima[VALUES] - s->tally[VALUES];
+    span = span < s->end - at ? span : s->end - at;
+    most = most < frame->room - frame->count ? most : frame->room - frame->count;
+    int64_t crossed = 0, spaces = 0, longest = 0;
+    for (; crossed < most && span - (at - s->at) >= 40; crossed++) {
+        const uint8_t *number = at + (*at == ' ');
+        int sign = *number == '-';
+        uint64_t others = other_than_digits(number) >> sign << sign | (uint64_t)3 << 32;
+        int point = __builtin_ctzll(others), length = point;
+        if (point == sign || (number[sign] == '0' && point > sign + 1))
+            break;
+        if (number[point] == '.' && (length = __builtin_ctzll(others & (others - 1))) == point + 1)
+            break;
+        if (number[length] != ',' || length > maxima[NUMBER])
+            break;
+        longest = length > longest ? length : longest;
+        spaces += number - at, at = number + length + 1;
+    }
+    s->at = at, s->dropped += spaces, s->tally[VALUES] += crossed, frame->count += crossed;
+    peak(s, NUMBER, longest);
+#else
+    (void)s, (void)frame;
+#endif
     return true;
 }
 
