@@ -25,13 +25,13 @@ fuzz: .venv/dev
 	PYTHON=$(PYTHON) tests/fuzz/run $(ARGS)
 
 bench: .venv/dev
-	$(BIN)/python -m benchmarks $(ARGS)
+	BENCH_WRITE=1 $(BIN)/python -m benchmarks $(ARGS)
 
 load: .venv/demo
 	$(BIN)/python -m benchmarks.load_demo $(ARGS)
 
 soak: .venv/dev
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	BENCH_WRITE=1 $(BIN)/python -m benchmarks.soak $(ARGS)
 
 wheels:
 	PYTHON=$(PYTHON) .ci/wheels $(ARGS)

@@ -19,6 +19,7 @@ BENCHMARKS = (
     "quotas",
     "store",
     "compare",
+    "chart",
 )
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

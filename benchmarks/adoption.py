@@ -101,8 +101,8 @@ def main() -> None:
     )
     command = asgi("uvicorn", "benchmarks.adoption:build_recording", "--factory")
     with tempfile.TemporaryDirectory() as folder, running(command, {"SIZES": folder}) as server:
-        for _ in range(ROUNDS):  # it looks at every request until its first CPU time is spent
+        for _ in range(ROUNDS // 2):  # it looks at every request until its first CPU time is spent
             rate(server.port, b"on")
-        rounds = [[rate(server.port, guard) for guard in (b"no", b"on")] for _ in range(2 * ROUNDS)]
+        rounds = [[rate(server.port, guard) for guard in (b"no", b"on")] for _ in range(ROUNDS)]
     kept = median(recording / plain for plain, recording in rounds)
     table("Recording, FastAPI on uvicorn, 2 KiB bodies", ["Throughput kept"], [[f"{kept:.1%}"]])

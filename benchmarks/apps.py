@@ -10,7 +10,7 @@ import os
 from typing import Annotated, Any
 
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule, aread_batches, limits
 
@@ -127,28 +127,3 @@ def build_switching() -> ASGIApp:
         await apps.get(scope.get("query_string", b""), app)(scope, receive, send)
 
     return switching
-
-
-def build_counting() -> ASGIApp:
-    """X-Read, on each answer, is the most that has been read of any request before its answer."""
-    app, most = build(), 0
-
-    async def counting(scope: Scope, receive: Receive, send: Send) -> None:
-        read = 0
-
-        async def counted_receive() -> Message:
-            nonlocal read
-            message = await receive()
-            read += len(message.get("body", b""))
-            return message
-
-        async def counted_send(message: Message) -> None:
-            nonlocal most
-            if message["type"] == "http.response.start":
-                most = max(most, read)
-                message["headers"] = [*message["headers"], (b"x-read", b"%d" % most)]
-            await send(message)
-
-        await app(scope, counted_receive, counted_send)
-
-    return counting

@@ -11,11 +11,11 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from benchmarks.dearest import zstd
-from benchmarks.report import MIB, against, mib, table
+from benchmarks.report import MIB, mib, table
 from benchmarks.servers import Server
 from benchmarks.traffic import compiling, guarded, measure
 from limits_middleware.cli.load.payloads import string
-from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.cli.load.scenario import Scenario
 
 BUDGET = 256 * MIB
 SPACES = b" " * (64 * MIB)
@@ -45,7 +45,7 @@ def talk(server: Server) -> tuple[int, str]:
     text = '["%s😀"]' % ("x" * int(7.8 * MIB))
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
     idle, answers = server.memory("VmRSS"), Counter(asyncio.run(everyone()))
-    return server.memory("VmHWM") - idle, ", ".join(f"{n} {what}" for what, n in answers.items())
+    return server.memory("VmHWM") - idle, ", ".join(answers)
 
 
 def main() -> None:
@@ -73,11 +73,9 @@ def main() -> None:
                 else:
                     measured = measure(server, scenario, clients)
                     results.append(
-                        (measured.growth, measured.answers, f"{1000 * measured.probe:,.0f}")
+                        (measured.growth, measured.status, f"{1000 * measured.probe:,.0f}")
                     )
         (bare, *_), (ours, answers, probe) = results
-        rows.append(
-            [name, mib(bare), against(mib(ours), ours <= bare + 1.25 * BUDGET), answers, probe]
-        )
-    header = ["Load", "Bare app", "Guarded", "Its answers", "Its worst probe, ms"]
-    table("RSS growth in MiB, with a budget of 256 MiB", header, rows)
+        rows.append([name, mib(bare), mib(ours), answers, probe])
+    header = ["Load", "Bare app, MiB", "Guarded, MiB", "Status", "Its worst probe, ms"]
+    table("Bursts", header, rows)

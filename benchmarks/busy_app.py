@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import StreamingResponse
@@ -21,7 +22,10 @@ ROUTES = [
 
 
 def build() -> ASGIApp:
-    app, downstream, used = FastAPI(), asyncio.Semaphore(SEATS), Counter[str]()
+    options: dict[str, Any] = (
+        {"max_body_size": 10 * 2**20} if os.environ["GUARD"] == "fastapi" else {}
+    )
+    app, downstream, used = FastAPI(**options), asyncio.Semaphore(SEATS), Counter[str]()
 
     @app.post("/parse")
     @app.post("/dear")

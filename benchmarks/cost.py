@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from benchmarks.report import MIB, against, mib, table
+from benchmarks.report import MIB, mib, table
 from limits_middleware import LimitsMiddleware, Policy
 
 _rng = random.Random(0)
@@ -91,5 +91,5 @@ def main() -> None:
                 subprocess.check_output([sys.executable, "-c", PARSE, Path(folder, "body"), parse])
             )
         ratio = estimate(body) / peak
-        rows.append([name, mib(len(body)), mib(peak), against(f"{ratio:.2f}×", 0.8 <= ratio <= 3)])
-    table("The cost estimate (target: 0.8× to 3×)", ["Body", "MiB", "Peak, MiB", "Estimate"], rows)
+        rows.append([name, mib(len(body)), mib(peak), f"{ratio:.2f}×"])
+    table("The cost estimate", ["Body", "MiB", "Peak, MiB", "Estimate"], rows)

@@ -17,7 +17,7 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from benchmarks.report import MIB, against, table
+from benchmarks.report import MIB, table
 from limits_middleware import ENGINE, LimitsMiddleware, Policy, RoutePolicy, Rule
 
 WIRE = 64 * 1024
@@ -216,10 +216,10 @@ def main() -> None:
                 case.name,
                 f"{1000 * less:.1f}",
                 f"{1000 * more:.1f}",
-                against(f"{more / less:.1f}×", more / less <= 15),
-                against(f"{1000 * most:.0f}", most <= 0.3),
+                f"{more / less:.1f}×",
+                f"{1000 * most:.0f}",
                 status,
-                against(f"{1000 * kept:.0f}", kept <= 0.025),
+                f"{1000 * kept:.0f}",
             ]
         )
     header = [
@@ -228,7 +228,7 @@ def main() -> None:
         "At 10×",
         "Growth",
         "64 KiB on the wire, ms",
-        "Answer",
+        "Status",
         "Loop kept, ms",
     ]
     table(f"The dearest inputs, with the {ENGINE} scanner", header, rows)

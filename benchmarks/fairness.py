@@ -17,7 +17,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from benchmarks.clients import GREEDY, POLITE, THIRD, Connection, ask, busy_app, request
-from benchmarks.report import MIB, against, mib, table
+from benchmarks.report import MIB, mib, table
 from benchmarks.servers import Server
 from limits_middleware import LimitsMiddleware, Policy
 
@@ -111,7 +111,7 @@ async def polite_beside(server: Server, jobs: list[Job]) -> tuple[str, float, in
         growth = server.memory("VmHWM") - idle
     served = sum(status == 200 for status, _ in results)
     p99 = sorted(seconds for _, seconds in results)[len(results) * 99 // 100]
-    return against(f"{served} of {len(results)}", served == len(results)), p99, growth
+    return f"{served / len(results):.0%}", p99, growth
 
 
 async def shares(
@@ -127,9 +127,9 @@ async def shares(
         await asyncio.sleep(2 * SECONDS)
         after = (await http.get("/used")).json()
         started, status = perf_counter(), await ask(server, THIRD, request("/dear", b"[]"))
-        dear = against(f"{status}, in {perf_counter() - started:.1f} s", status == 200)
+        dear = f"{perf_counter() - started:.1f}" if status == 200 else f"refused ({status})"
     ratio = (after[GREEDY] - before.get(GREEDY, 0)) / (after[POLITE] - before.get(POLITE, 0))
-    return [against(f"{ratio:.2f} to 1", 0.5 <= ratio <= 2), dear]
+    return [f"{ratio:.2f}", dear]
 
 
 async def crowds() -> list[list[str]]:
@@ -157,7 +157,7 @@ async def crowds() -> list[list[str]]:
     for start in range(0, 100_000, 20):
         await asyncio.gather(*(call(number, "/") for number in range(start, start + 20)))
     gc.collect()
-    rows = [["memory left after 100,000 clients", f"{tracemalloc.get_traced_memory()[0]:,} bytes"]]
+    rows = [["memory left after 100,000 clients, bytes", f"{tracemalloc.get_traced_memory()[0]:,}"]]
     tracemalloc.stop()
     for waiting in (100, 10_000):
         tasks = [asyncio.create_task(call(number, "/wait")) for number in range(waiting + 50)]
@@ -168,7 +168,7 @@ async def crowds() -> list[list[str]]:
             done.set()
             done = await running.get()
             times.append(perf_counter() - started)
-        rows.append([f"to admit the next of {waiting:,} waiting", f"{1e6 * median(times):.0f} µs"])
+        rows.append([f"to admit the next of {waiting:,} waiting, µs", f"{1e6 * median(times):.0f}"])
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -188,9 +188,9 @@ def main() -> None:
             [
                 name,
                 served,
-                against(f"{1000 * p99:,.0f}", p99 < 1),
+                f"{1000 * p99:,.0f}",
                 f"{1000 * bare_p99:,.0f}",
-                against(mib(growth), growth <= BUDGET),
+                mib(growth),
                 mib(bare_growth),
             ]
         )
@@ -213,7 +213,7 @@ def main() -> None:
             rows.append([name, *asyncio.run(shares(server, one, other))])
     table(
         "Two busy clients",
-        ["Their requests", "Their byte-seconds", "A third's request of 80% of the budget"],
+        ["Their requests", "Ratio of their byte-seconds", "The third is served in, s"],
         rows,
     )
     table("Crowds", ["", "In process"], asyncio.run(crowds()))

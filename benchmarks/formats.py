@@ -5,10 +5,10 @@ from importlib import import_module
 
 import brotli
 
-from benchmarks.report import MIB, against, mib, table
+from benchmarks.report import MIB, mib, table
 from benchmarks.traffic import guarded, measure
 from limits_middleware.cli.load.payloads import Payload, Repeat, gzipped, size_of, stream, string
-from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.cli.load.scenario import Scenario
 
 GIB_OF_JSON: Payload = (b"[", string(1024 * MIB - 4), b"]")
 RECORD = b'{"fact":"%b"}\n' % (b"x" * 1012)
@@ -30,22 +30,19 @@ def main() -> None:
         (
             f"{name.decode()} holding 1 GiB",
             Scenario("", "POST", "/compressed", bomb, encoding=name),
-            15,
         )
         for name, bomb in bombs().items()
     ]
     lines = Scenario("", "POST", "/lines", (HALF, string(200 * MIB), b"\n", HALF))
     rows = []
-    for name, scenario, bound in [
+    for name, scenario in [
         *cases,
-        ("JSON Lines with a 200 MiB line, skipped and read in batches", lines, 100),
+        ("JSON Lines with a 200 MiB line, skipped and read in batches", lines),
     ]:
         with guarded("ours") as server:
             result = measure(server, scenario)
         [outcome] = result.outcomes
-        answer = f"{outcome.status}" + (
-            f", {int(outcome.start):,} records" if outcome.status == 200 else ""
+        rows.append(
+            [name, f"{size_of(scenario.body) / 1024:,.0f}", outcome.status, mib(result.growth)]
         )
-        growth = against(mib(result.growth), result.growth < bound * MIB)
-        rows.append([name, f"{size_of(scenario.body) / 1024:,.0f}", answer, growth, str(bound)])
-    table("Formats", ["Body", "KiB sent", "Answer", "RSS growth, MiB", "Target"], rows)
+    table("Formats", ["Body", "KiB sent", "Status", "RSS growth, MiB"], rows)

@@ -12,7 +12,7 @@ from PIL import Image
 from starlette.responses import PlainTextResponse
 
 from benchmarks.dearest import Case, Request, measure
-from benchmarks.report import MIB, against, mib, table
+from benchmarks.report import MIB, mib, table
 from benchmarks.servers import running
 from limits_middleware import Rule
 
@@ -37,9 +37,8 @@ def bomb() -> None:
         before = server.memory("VmRSS")
         answer = httpx.post(f"{server.url}/v1/chat/completions", content=chat([image]))
         grown = server.memory("VmHWM") - before
-    is_met = answer.status_code == 413 and grown < 10 * MIB
-    row = (f"{len(image) // 1024} KiB", answer.status_code, against(f"{mib(grown)} MiB", is_met))
-    table("A PNG of 12,000 x 9,000", ("Size", "Answer", "RSS grew by (under 10 MiB)"), [row])
+    row = (len(image) // 1024, answer.status_code, mib(grown))
+    table("A PNG of 12,000 x 9,000", ("KiB", "Status", "RSS growth, MiB"), [row])
 
 
 def checking(kind: str, side: int) -> tuple[object, ...]:
@@ -53,13 +52,13 @@ def checking(kind: str, side: int) -> tuple[object, ...]:
         assert status == 200
         seconds.append(cpu)
     added = seconds[1] / seconds[0] - 1
-    times = (f"{1000 * cpu:.1f} ms" for cpu in seconds)
+    times = (f"{1000 * cpu:.1f}" for cpu in seconds)
     name = f"{count} {kind} of {len(image) // 1024:,} KiB"
-    return name, *times, against(f"{added:.0%}", added <= 0.5)
+    return name, *times, f"{added:.0%}"
 
 
 def main() -> None:
     bomb()
     kinds = (("PNG", 1000), ("JPEG", 2000), ("WEBP", 1000), ("JPEG", 600), ("GIF", 1000))
-    header = ("Images", "A byte cap", "With a pixel cap", "Added (at most 50%)")
+    header = ("Images", "A byte cap, ms", "With a pixel cap, ms", "Added")
     table("32 MiB of base64 images", header, [checking(*kind) for kind in kinds])

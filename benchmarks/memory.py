@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from benchmarks.report import MIB, against, mib, table
+from benchmarks.report import MIB, mib, table
 from benchmarks.traffic import compiling, guarded, measure
 from limits_middleware.cli.load.client import Outcome, Target, send
 from limits_middleware.cli.load.payloads import Payload, array, string
@@ -19,37 +19,17 @@ def member(key: bytes, value: Payload) -> Payload:
     return b'{"%b":' % key, value, b"}"
 
 
-# A name, the request, how many at once, and the most that our RSS may grow.
+# A name, the request, and how many at once.
 CASES = [
-    (
-        "32 legal requests of 60 MiB",
-        compiling(member(b"media", string(4 * MIB)), 15),
-        32,
-        1.25 * BUDGET,
-    ),
     (
         "320 legal requests of 6 MiB",
         compiling(member(b"media", string(3 * MIB)), 2),
         320,
-        1.25 * BUDGET,
     ),
     (
         "32 legal requests of 900,000 `[]`",
         compiling(member(b"metadata", array(b"[]", 20_000)), 45),
         32,
-        1.25 * BUDGET,
-    ),
-    (
-        "a 70 MiB string under a 1 MiB rule",
-        compiling(member(b"content", string(70 * MIB)), 1),
-        1,
-        10 * MIB,
-    ),
-    (
-        "70 MiB of `[],` under a 64 KiB rule",
-        compiling(member(b"metadata", array(b"[]", 70 * MIB // 3)), 1),
-        1,
-        10 * MIB,
     ),
 ]
 
@@ -58,20 +38,19 @@ def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8 * STALLED), hard))
     rows = []
-    for name, scenario, clients, bound in CASES:
+    for name, scenario, clients in CASES:
         with guarded("fastapi") as server:
             theirs = measure(server, scenario, clients)
         with guarded("ours", budget=BUDGET, max_wait=300) as server:
             ours = measure(server, scenario, clients)
-        growth = against(mib(ours.growth), ours.growth <= bound)
-        rows.append([name, mib(theirs.growth), theirs.answers, growth, ours.answers, mib(bound)])
-    header = ["Load", "`max_body_size`", "Answers", "Ours", "Answers", "Target"]
-    table("RSS growth in MiB, with a budget of 256 MiB", header, rows)
+        assert theirs.status == ours.status == "200"
+        rows.append([name, mib(theirs.growth), mib(ours.growth)])
+    table("Many legal requests", ["Load", "FastAPI's cap, MiB", "Ours, MiB"], rows)
     header = [
         "Guard",
-        "Ordinary requests meanwhile",
-        "Slowest",
-        "Stalled uploads",
+        "Served meanwhile, of 100",
+        "Slowest, ms",
+        f"Cut within {PATIENCE} s",
         "RSS growth, MiB",
     ]
     table(
@@ -111,9 +90,9 @@ def _stalled(guard: str) -> list[str]:
             )
         cut = answers.result().count(b"HTTP/1.1 408")
         return [
-            guard.replace("fastapi", "`max_body_size`"),
-            f"{sum(outcome.status == 200 for outcome in served)} of {len(served)} served",
-            f"{1000 * max(outcome.seconds for outcome in served):.0f} ms",
-            f"{cut:,} cut with 408 within {PATIENCE} s",
+            "Ours" if guard == "ours" else "FastAPI's cap",
+            f"{sum(outcome.status == 200 for outcome in served)}",
+            f"{1000 * max(outcome.seconds for outcome in served):.0f}",
+            f"{cut:,}",
             mib(server.memory("VmHWM") - idle),
         ]

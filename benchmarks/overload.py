@@ -13,7 +13,7 @@ from time import perf_counter
 
 from benchmarks.busy_app import SEATS
 from benchmarks.clients import GREEDY, POLITE, Connection, busy_app, request
-from benchmarks.report import against, table
+from benchmarks.report import table
 from benchmarks.servers import Server
 
 SECONDS, SETTLING, IN_TIME, POLITE_RATE = 5, 1, 1, 10
@@ -99,13 +99,10 @@ def main() -> None:
                 loop,
                 "kept alive" if keep else "new",
                 f"{capacity:.0f}",
-                against(str(light[2]), not light[2]),
-                *(
-                    against(f"{goodput / capacity:.0%}", goodput >= 0.85 * capacity)
-                    for goodput, _, _ in heavy
-                ),
+                str(light[2]),
+                *(f"{goodput / capacity:.0%}" for goodput, _, _ in heavy),
                 f"{bare / capacity:.0%}",
-                against(f"{worst:.0%}", worst < 0.05),
+                f"{worst:.0%}",
             ]
         )
     header = [

@@ -10,7 +10,7 @@ import valkey
 from benchmarks.clients import GREEDY, Connection, busy_app
 from benchmarks.clients import request as http_request
 from benchmarks.redis_server import StoreServer
-from benchmarks.report import against, mib, table
+from benchmarks.report import mib, table
 from benchmarks.servers import Server
 from benchmarks.speed import prose, race, reader, request
 from limits_middleware import LimitsMiddleware, Policy
@@ -40,13 +40,13 @@ async def added(store: StoreServer) -> list[list[str]]:
     before = calls()
     await request(apps[-1], body, times=1000)()
     count, microseconds = (after - was for after, was in zip(calls(), before, strict=True))
+    assert count == 1000, "each request takes one round trip"
     return [
-        ["added in process", f"{1e6 * (local - none) / TIMES:.0f} µs"],
-        ["added with the store", f"{1e6 * (stored - none) / TIMES:.0f} µs"],
-        ["the same, for each of 100 requests at once", f"{1e6 * (burst - none) / TIMES:.0f} µs"],
-        ["a bare PING", f"{1e6 * round_trip / TIMES:.0f} µs"],
-        ["round trips for an admitted request", f"{count / 1000:.2f}"],
-        ["the store's own time for it", f"{microseconds / 1000:.0f} µs"],
+        ["added in process", f"{1e6 * (local - none) / TIMES:.0f}"],
+        ["added with the store", f"{1e6 * (stored - none) / TIMES:.0f}"],
+        ["the same, for each of 100 requests at once", f"{1e6 * (burst - none) / TIMES:.0f}"],
+        ["a bare PING", f"{1e6 * round_trip / TIMES:.0f}"],
+        ["the store's own time for it", f"{microseconds / 1000:.0f}"],
     ]
 
 
@@ -73,17 +73,19 @@ async def under_load(server: Server, store: StoreServer) -> list[list[str]]:
         await asyncio.sleep(0.2)
         await asyncio.to_thread(event)
         await clients
-        answers = ", ".join(f"{count:,} × {status}" for status, count in statuses.items())
-        slowest = against(f"{1000 * max(times):.0f}", max(times) <= 0.1)
-        rows.append(
-            [name, against(answers, statuses.keys() == {200}), slowest, mib(server.memory("VmRSS"))]
-        )
+        answers = [f"{statuses.total():,}", f"{statuses.total() - statuses[200]}"]
+        slowest = f"{1000 * max(times):.0f}"
+        rows.append([name, *answers, slowest, mib(server.memory("VmRSS"))])
     return rows
 
 
 def main() -> None:
     with StoreServer() as store:
-        table("Two quotas on a 300 B request", ["", "Time"], asyncio.run(added(store)))
+        table("Two quotas on a 300 B request", ["", "µs"], asyncio.run(added(store)))
         with busy_app("ours", quota=ROOMY, quota_store=store.url) as server:
             rows = asyncio.run(under_load(server, store))
-    table("16 clients on uvicorn", ["The store is", "Answers", "Slowest, ms", "RSS, MiB"], rows)
+    table(
+        "16 clients on uvicorn",
+        ["The store is", "Requests", "Not served", "Slowest, ms", "RSS, MiB"],
+        rows,
+    )

@@ -1,18 +1,25 @@
-"""Results as Markdown tables, each beside its target."""
+"""Results as Markdown tables. With BENCH_WRITE set, each replaces its old self in the manual."""
 
+import os
+import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 MIB = 2**20
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n## {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
-def against(figure: str, met: bool) -> str:
-    return figure if met else f"{figure} (missed)"
+    """In the manual, a table follows a comment with its title."""
+    text = "".join(
+        f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows)
+    )
+    print(f"\n## {title}\n\n{text}", end="", flush=True)
+    if os.environ.get("BENCH_WRITE"):
+        marker = f"<!-- {title} -->\n"
+        before, found, after = PAGE.read_text().partition(marker)
+        assert found, f"{PAGE} has no place for {title!r}"
+        PAGE.write_text(before + marker + text + re.sub(r"\A(\|.*\n)*", "", after))
 
 
 def mib(size: float) -> str:

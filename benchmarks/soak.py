@@ -1,7 +1,8 @@
 """`make soak`: mixed legal and oversized traffic against the demo, on three servers.
 
-It fails on a 5xx other than 503, an oversized request that gets in, a lost acknowledged
-write, or growth in memory, descriptors or temporary files after the first third.
+Behind nginx there are two replicas, a quota store that is restarted midway, reloads of the policy
+and a greedy client. It fails on a 500, an oversized request that gets in, a polite request that is
+refused, a lost acknowledged write, or growth in memory, descriptors or temporary files.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import asyncio
 import gzip
 import json
 import random
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -23,8 +25,10 @@ import httpx
 import psutil
 from websockets.asyncio.client import connect
 
+from benchmarks.clients import GREEDY, ask, request
+from benchmarks.redis_server import StoreServer
 from benchmarks.report import MIB, mib, table
-from benchmarks.servers import Server, asgi, demo, free_port, running
+from benchmarks.servers import Server, asgi, free_port, running
 from demo_app.errors import Problem
 from demo_app.service import Memory
 
@@ -36,13 +40,16 @@ http {{
     client_body_temp_path {folder}/n; proxy_temp_path {folder}/n; fastcgi_temp_path {folder}/n;
     uwsgi_temp_path {folder}/n; scgi_temp_path {folder}/n;
     map $http_upgrade $connection_upgrade {{ default upgrade; "" close; }}
-    map $status $close_after {{ default ""; ~^(400|408|413|415|422|503)$ close; }}
+    map $status $close_after {{ default ""; ~^(400|408|413|415|422|429|503)$ close; }}
+    upstream replicas {{ server 127.0.0.1:{one}; server 127.0.0.1:{other}; }}
     server {{
         add_header Connection $close_after always;
         listen 127.0.0.1:{port};
         client_max_body_size 0;
         location / {{
-            proxy_pass {upstream};
+            proxy_pass http://replicas;
+            proxy_set_header Host $http_host;
+            proxy_set_header X-Forwarded-For $remote_addr;
             proxy_http_version 1.1;
             proxy_request_buffering off;
             proxy_buffering off;
@@ -53,6 +60,7 @@ http {{
 }}
 """
 CLIENTS, WARM_UP_ROUNDS, MEMORY_SLACK, DESCRIPTOR_SLACK = 6, 20, 1.1, 6
+ROUNDS, RELOAD_EVERY = 30, 5
 
 
 class Sample(NamedTuple):
@@ -95,6 +103,7 @@ class Traffic:
         self.faults: Counter[str] = Counter()
         self.slowest: dict[str, float] = {}
         self.requests = 0
+        self.greedy: Counter[int] = Counter()
 
     async def warm_up(self) -> None:
         """The allocator keeps an arena for each thread, and each grows to its dearest request."""
@@ -105,8 +114,13 @@ class Traffic:
 
     async def client(self, number: int, end: float) -> None:
         rng = random.Random(number)
-        versions = {"http1": not self.http2, "http2": self.http2}
-        async with httpx.AsyncClient(base_url=self.front.url, timeout=60, **versions) as http:  # type: ignore[arg-type]
+        address = f"127.0.1.{1 + number % CLIENTS}"
+        transport = httpx.AsyncHTTPTransport(
+            http1=not self.http2, http2=self.http2, local_address=address
+        )
+        async with httpx.AsyncClient(
+            base_url=self.front.url, timeout=60, transport=transport
+        ) as http:
             while (started := monotonic()) < end:
                 self.requests += 1
                 name, path, body, expected = rng.choice(REQUESTS)
@@ -128,16 +142,34 @@ class Traffic:
                         answer = await http.post(
                             path, content=_chunks(body) if roll < 0.68 else body, headers=headers
                         )
-                        if expected not in answer.content and answer.status_code != 503:
+                        if expected not in answer.content:
                             self.faults[f"{name}: {answer.status_code}"] += 1
                 except Exception as error:
                     self.faults[f"{name}: {type(error).__name__}"] += 1
                 self.slowest[name] = max(self.slowest.get(name, 0), monotonic() - started)
+                await asyncio.sleep(0.05)  # which keeps it within its quota
+
+    async def be_greedy(self, end: float) -> None:
+        """From one address: large requests, uploads that stall, and more than its quota."""
+
+        async def pester(data: bytes, pause: float) -> None:
+            while True:
+                self.greedy[await ask(self.front, GREEDY, data)] += 1
+                await asyncio.sleep(pause)
+
+        large, small = (
+            request(path, body).replace(b"Host: a", b"Host: localhost", 1)
+            for _, path, body, _ in (REQUESTS[1], REQUESTS[0])
+        )
+        jobs = [(large, 1.0)] * 4 + [(large[:-1], 1.0)] * 60 + [(small, 0.1)] * 5
+        with suppress(TimeoutError):
+            async with asyncio.timeout(end - monotonic()):
+                await asyncio.gather(*(pester(*job) for job in jobs))
 
     async def _abandon(self) -> None:
         _, writer = await asyncio.open_connection("127.0.0.1", self.front.port)
         writer.write(
-            b"POST /compile_context HTTP/1.1\r\nHost: a\r\nContent-Length: 9000000\r\n\r\n"
+            b"POST /compile_context HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000000\r\n\r\n"
         )
         writer.write(REQUESTS[1][2][: 3 * MIB])
         await writer.drain()
@@ -157,61 +189,97 @@ async def _chunks(body: bytes) -> AsyncIterator[bytes]:
         yield body[start : start + 2**16]
 
 
-def sample(server: Server) -> Sample:
-    parent, rss, links = psutil.Process(server.process.pid), 0, []
-    for process in (parent, *parent.children(recursive=True)):
-        rss += process.memory_info().rss
-        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
-            with suppress(OSError):
-                links.append(str(descriptor.readlink()))
+class Deployment(NamedTuple):
+    front: Server
+    backends: list[Server]
+    store: StoreServer | None = None
+
+
+def sample(servers: list[Server]) -> Sample:
+    rss, links = 0, []
+    for parent in (psutil.Process(server.process.pid) for server in servers):
+        for process in (parent, *parent.children(recursive=True)):
+            rss += process.memory_info().rss
+            for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    links.append(str(descriptor.readlink()))
     return Sample(rss, len(links), sum(link.endswith("(deleted)") for link in links))
 
 
-async def drive(traffic: Traffic, backend: Server, seconds: float) -> list[Sample]:
-    """In thirty rounds. Samples are taken between them, when nothing is under way."""
+async def disturb(deployment: Deployment, store: StoreServer, number: int, seconds: float) -> None:
+    """In the middle of a round, so that requests are under way."""
+    await asyncio.sleep(seconds / 3)
+    if number == ROUNDS // 2:
+        store.kill()
+        await asyncio.sleep(seconds / 3)
+        await asyncio.to_thread(store.start)
+    elif number % RELOAD_EVERY == 1:
+        for backend in deployment.backends:
+            backend.process.send_signal(signal.SIGHUP)
+
+
+async def drive(traffic: Traffic, deployment: Deployment, seconds: float) -> list[Sample]:
+    """Samples are taken between the rounds, when nothing is under way."""
     await traffic.warm_up()
     samples = []
-    for number in range(30):
-        end = monotonic() + seconds / 30
-        await asyncio.gather(*(traffic.client(number * CLIENTS + n, end) for n in range(CLIENTS)))
-        await asyncio.sleep(0.3)
-        samples.append(sample(backend))
+    for number in range(ROUNDS):
+        end = monotonic() + seconds / ROUNDS
+        work = [traffic.client(number * CLIENTS + n, end) for n in range(CLIENTS)]
+        if store := deployment.store:
+            work += [traffic.be_greedy(end), disturb(deployment, store, number, seconds / ROUNDS)]
+        await asyncio.gather(*work)
+        await asyncio.sleep(0.5)
+        samples.append(sample(deployment.backends))
     return samples
 
 
 @contextmanager
-def deployed(kind: str, folder: Path) -> Iterator[tuple[Server, Server]]:
-    """What clients connect to, and the server whose resources are watched."""
-    db = folder / "memory.db"
+def deployed(kind: str, folder: Path) -> Iterator[Deployment]:
+    db = str(folder / "memory.db")
     with ExitStack() as stack:
         if kind == "nginx":
-            backend = stack.enter_context(running(demo(db, "--workers", 2)))
-            port = free_port()
-            (folder / "nginx.conf").write_text(
-                NGINX.format(folder=folder, port=port, upstream=backend.url)
+            store, port = stack.enter_context(StoreServer()), free_port()
+            command = asgi("uvicorn", "benchmarks.soak_app:build", "--factory")
+            env = {"STORE": db, "QUOTA_STORE": store.url}
+            one, other = replicas = [stack.enter_context(running(command, env)) for _ in range(2)]
+            (config := folder / "nginx.conf").write_text(
+                NGINX.format(folder=folder, port=port, one=one.port, other=other.port)
             )
-            yield (
-                stack.enter_context(running(["nginx", "-c", folder / "nginx.conf"], port=port)),
-                backend,
+            yield Deployment(
+                stack.enter_context(running(["nginx", "-c", config], port=port)), replicas, store
             )
         else:
             app = "demo_app.web.app:from_environment"
             command = asgi(kind, app, "--factory") if kind == "granian" else asgi(kind, f"{app}()")
-            backend = stack.enter_context(
-                running(command, {"LIMITS_DEMO": json.dumps({"db": str(db)})})
-            )
-            yield backend, backend
+            backend = stack.enter_context(running(command, {"LIMITS_DEMO": json.dumps({"db": db})}))
+            yield Deployment(backend, [backend])
+
+
+def faults_of(deployment: Deployment, traffic: Traffic) -> Iterator[str]:
+    """That includes a disturbance which didn't take place, since the soak would then prove less."""
+    for backend in deployment.backends:
+        if "Traceback" in backend.log:
+            print(backend.log[backend.log.index("Traceback") :][:4000], file=sys.stderr)
+            yield "a traceback in the log"
+        if deployment.store is not None:
+            if "the quota store is back" not in backend.log:
+                yield "the store was not missed, or not found again"
+            in_force = httpx.post(f"{backend.url}/generation", content=b" " * 99).json()["max"]
+            if in_force != 1 + ROUNDS // RELOAD_EVERY:
+                yield "a reload was lost"
+    if deployment.store is not None and not (traffic.greedy[429] and traffic.greedy[503]):
+        yield "the greedy client was never held back"
+    yield from (f"the greedy client got {s}" for s in traffic.greedy if s >= 500 and s != 503)
 
 
 def soak(kind: str, seconds: float) -> tuple[list[str], bool]:
     with tempfile.TemporaryDirectory() as folder:
-        with deployed(kind, Path(folder)) as (front, backend):
-            traffic = Traffic(front, http2=kind == "hypercorn")
-            samples = asyncio.run(drive(traffic, backend, seconds))
-            if "Traceback" in backend.log:
-                traffic.faults["tracebacks in the log"] = backend.log.count("Traceback")
-                print(backend.log[backend.log.index("Traceback") :][:4000], file=sys.stderr)
-            backend.kill()
+        with deployed(kind, Path(folder)) as deployment:
+            traffic = Traffic(deployment.front, http2=kind == "hypercorn")
+            samples = asyncio.run(drive(traffic, deployment, seconds))
+            traffic.faults.update(faults_of(deployment, traffic))
+            for backend in deployment.backends:
+                backend.kill()
         with Memory(Path(folder, "memory.db")) as memory:
             for fact in traffic.acknowledged:
                 try:
@@ -225,15 +293,23 @@ def soak(kind: str, seconds: float) -> tuple[list[str], bool]:
     traffic.faults.update(
         f"{n} grew" for n, now, most in zip(Sample._fields, last, bounds, strict=True) if now > most
     )
+    for fault, count in traffic.faults.items():
+        print(f"{kind}: {fault} × {count}", file=sys.stderr)
+    refused = traffic.greedy[429] + traffic.greedy[503]
+    counts = (
+        round(seconds),
+        traffic.requests,
+        len(traffic.acknowledged),
+        refused,
+        traffic.faults.total(),
+    )
+    slowest = f"{max(traffic.slowest.values()):.1f}"
     return [
-        f"{kind}, {seconds:.0f} s",
-        f"{traffic.requests:,}",
-        f"{len(traffic.acknowledged):,}",
-        "{}, {:.1f} s".format(*max(traffic.slowest.items(), key=lambda pair: pair[1])),
-        f"{mib(middle.rss)} → {mib(last.rss)}",
-        f"{middle.descriptors:.0f} → {last.descriptors:.0f}",
-        f"{middle.temporary:.0f} → {last.temporary:.0f}",
-        ", ".join(f"{fault} × {count}" for fault, count in traffic.faults.items()) or "none",
+        kind,
+        *(f"{n:,}" for n in counts),
+        slowest,
+        mib(middle.rss),
+        mib(last.rss),
     ], not traffic.faults
 
 
@@ -244,15 +320,7 @@ if __name__ == "__main__":
     results = [
         soak(kind, seconds) for kind, seconds in vars(parser.parse_args()).items() if seconds
     ]
-    header = [
-        "Server",
-        "Requests",
-        "Writes",
-        "Slowest",
-        "RSS, MiB",
-        "Descriptors",
-        "Temporary files",
-        "Faults",
-    ]
+    header = ["Server", "Seconds", "Polite requests", "Writes", "Greedy ones refused", "Faults"]
+    header += ["Slowest, s", "RSS in the middle, MiB", "At the end"]
     table("Soak", header, (row for row, _ in results))
     sys.exit(not all(passed for _, passed in results))

@@ -198,16 +198,14 @@ def main() -> None:
     rows = [
         [
             *in_c[:2],
-            _time(in_c[3]),
+            f"{in_c[3] * 1e6:,.1f}",
             *(f"{ours / theirs:.2f}×" for *_, ours, theirs in (in_c, in_python)),
         ]
         for in_c, in_python in zip(*columns, strict=True)
     ]
-    table("Speed in process", ["Work", "Against", "Its time", "C scanner", "Python scanner"], rows)
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1e3:.2f} ms" if seconds > 1e-4 else f"{seconds * 1e6:.1f} µs"
+    table(
+        "Speed in process", ["Work", "Against", "Its time, µs", "C scanner", "Python scanner"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from pathlib import Path
 from benchmarks.servers import Server, asgi, running
 from limits_middleware.cli.load.client import Outcome, Target, send
 from limits_middleware.cli.load.payloads import Payload, array
-from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.cli.load.scenario import Scenario
 from limits_middleware.cli.load.watch import Sampler, probe
 
 
@@ -23,15 +22,19 @@ class Measured:
     probe: float  # the worst, in seconds
 
     @property
-    def answers(self) -> str:
-        counts = Counter(outcome.status or outcome.error for outcome in self.outcomes)
-        return ", ".join(f"{count} × {answer}" for answer, count in counts.items())
+    def status(self) -> str:
+        """One number, if all the requests fared alike."""
+        return ", ".join(
+            sorted({str(outcome.status or outcome.error) for outcome in self.outcomes})
+        )
 
 
 @contextmanager
-def guarded(guard: str, factory: str = "build", **settings: object) -> Iterator[Server]:
+def guarded(
+    guard: str, factory: str = "build", *flags: str, **settings: object
+) -> Iterator[Server]:
     """A fresh uvicorn process, which has served a few small requests."""
-    command = asgi("uvicorn", f"benchmarks.apps:{factory}", "--factory")
+    command = asgi("uvicorn", f"benchmarks.apps:{factory}", "--factory", *flags)
     with running(command, {"GUARD": guard, "SETTINGS": json.dumps(settings)}) as server:
         measure(server, compiling(b"{}", 1), 4)
         yield server

@@ -231,8 +231,10 @@ def test_serve_guards_an_app_and_load_finds_that_it_holds(run, policy):
                 result
             )
             assert result["probe_ms"] or "slow" in result["scenario"]
-        code, out, _ = run("load", server.url, *flags, "--at-cap", "--only", "/echo: t max_bytes")
-        assert (code, "at the cap  admitted" in out) == (0, True)
+        code, out, _ = run(
+            "load", server.url, *flags, "--at-cap", "--only", "/echo: t max_bytes", "-v"
+        )
+        assert (code, "held: t max_bytes, at the cap" in out) == (0, True)
         second = subprocess.run(
             [*serve, str(server.port)], cwd=ROOT, capture_output=True, check=False
         )

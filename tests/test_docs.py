@@ -1,10 +1,14 @@
-"""The examples in the README and docs. Run as a module, this rewrites the table of limits."""
+"""The examples in the README and docs. Run as a module, this rewrites their tables."""
 
+import ast
 import asyncio
+import inspect
+import json
 import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -12,14 +16,16 @@ import pytest
 from mcp import Client
 
 from benchmarks.servers import ROOT, asgi, demo, running
-from limits_middleware import Policy
+from limits_middleware import Policy, Rule
 from limits_middleware.refusal import format_amount
+from limits_middleware.rules.options import OPTIONS, ROUTE_SETTINGS, ProcessSettings, RouteSettings
 from tests import frameworks
 from tests.harness import call, dumps
 from tests.pictures import data_url, png_claiming
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIMITS_PAGE = ROOT / "docs" / "limits.md"
+POLICY_PAGE = ROOT / "docs" / "policy.md"
 ORIGIN = {"origin": "https://app.example", "content-type": "application/json"}
 
 
@@ -55,7 +61,7 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
 
 
 def test_the_readme_guards_an_app():
-    assert post(run("README: limits_middleware"), "/notes", [0] * 100_000).status == 422
+    assert post(run("README: limits_middleware"), "/users/7/notes", {"text": "é"}).json == 1
     app = run("adopting: 1. Protect")
     assert post(app, "/notes", {"text": "x" * 65537}).json["pointer"] == "/text"
 
@@ -120,7 +126,15 @@ def demo_server(tmp_path_factory):
 def test_console_examples_print_what_they_show(name, demo_server, tmp_path):
     """In the output, ``...`` stands for anything."""
     (tmp_path / "limits.toml").write_text(POLICY)
-    lines = CONSOLE[name].replace("localhost:8000", f"127.0.0.1:{demo_server.port}").splitlines()
+    if "main:app" in CONSOLE[name]:
+        (tmp_path / "main.py").write_text(PYTHON[name])
+        with running(asgi("uvicorn", "main:app"), cwd=tmp_path) as server:
+            return assert_prints(CONSOLE[name], server, tmp_path)
+    return assert_prints(CONSOLE[name], demo_server, tmp_path)
+
+
+def assert_prints(example, server, tmp_path):
+    lines = example.replace("localhost:8000", f"127.0.0.1:{server.port}").splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
     expected = "\n".join(line for line in lines if not line.startswith("$ "))
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -158,9 +172,48 @@ def limits_page():
     return "".join((*text[:2], *lines))
 
 
-def test_the_table_of_limits_is_the_inventory():
+def described(kind):
+    """The docstring of each of a class's fields, as Markdown."""
+    [definition] = ast.parse(inspect.getsource(kind)).body
+    for field, after in pairwise(definition.body):
+        if isinstance(field, ast.AnnAssign):
+            yield field.target.id, after.value.value.replace("``", "`")
+
+
+def default_of(name):
+    option, compiled = OPTIONS[name], Policy().compiled
+    value = getattr(compiled.default.settings if name in ROUTE_SETTINGS else compiled.process, name)
+    if name == "budget":
+        return "varies"
+    if value in (None, ()) or (option.unit and value == option.off):
+        return "none"
+    return (
+        format_amount(value, option.unit)
+        if option.unit not in ("", "share")
+        else f"`{json.dumps(value)}`"
+    )
+
+
+def policy_page():
+    text = POLICY_PAGE.read_text()
+    for kind in (Rule, RouteSettings, ProcessSettings):
+        rows = [["Option"] if kind is Rule else ["Setting", "Default"]]
+        rows[0] += ["Past it", ""]
+        rows.append(["---"] * len(rows[0]))
+        for name, about in described(kind):
+            past = OPTIONS[name].overflow or OPTIONS[name].status or ""
+            rows.append([f"`{name}`", *([] if kind is Rule else [default_of(name)]), past, about])
+        before, marker, after = text.partition(f"<!-- {kind.__name__} -->\n")
+        table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+        text = before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
+    return text
+
+
+def test_the_tables_are_the_codes():
     assert LIMITS_PAGE.read_text() == limits_page()
+    assert POLICY_PAGE.read_text() == policy_page()
 
 
 if __name__ == "__main__":
     LIMITS_PAGE.write_text(limits_page())
+    POLICY_PAGE.write_text(policy_page())

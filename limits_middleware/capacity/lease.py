@@ -33,8 +33,8 @@ class Lease:
     """
 
     __slots__ = (
-        "__weakref__", "_body_size", "_claim", "_cost", "_is_closed", "_kept", "_max_wait", "_on_disk", "_running",
-        "capacity", "client", "trouble", "wait_for", "waited",
+        "__weakref__", "_body_size", "_claim", "_cost", "_is_closed", "_kept", "_max_wait",
+        "_on_disk", "_running", "capacity", "client", "trouble", "wait_for", "waited",
     )  # fmt: skip
 
     def __init__(self, capacity: Capacity, client: ClientKey, max_wait: float) -> None:

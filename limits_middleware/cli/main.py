@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from limits_middleware.cli.common import USAGE, UsageError
+from limits_middleware.cli.common import USAGE, UsageError, require_extra
+from limits_middleware.rules.amounts import parse_amount
 from limits_middleware.rules.errors import PolicyError
 
-_MAX_CONCURRENCY, _MAX_DURATION = 1000, 3600
+_MAX_CONCURRENCY, _MAX_DURATION, _MAX_RATE = 1000, 3600, 5000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
             )
+            if options.module.startswith("load"):
+                require_extra("load", "h11", "psutil", "websockets")
             code: int = import_module(f"limits_middleware.cli.{options.module}").run(options)
         sys.stdout.flush()
     except (UsageError, PolicyError) as error:
@@ -38,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="limits-middleware",
         description="Write, try and load-test limits for an ASGI app.",
         epilog="Exit codes: 0 admitted or done; 1 refused, or an audit or a load test failed;"
-        " 2 a usage or policy error.",
+        " 2 a usage or policy error, or a load test that proved nothing.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -50,23 +53,13 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(module=module or name)
         return sub.add_argument
 
-    def add_header(add: Callable[..., object], example: str) -> None:
-        add(
-            "-H",
-            "--header",
-            action="append",
-            default=[],
-            type=_header,
-            help=f"such as '{example}'; repeatable",
-        )
-
     add = command(
         "check", "say what a policy makes of one request", 'limits.toml "POST /notes" note.json'
     )
     add("policy", metavar="POLICY", help="a TOML file")
     add("request", metavar="REQUEST", help="such as 'POST /notes' or 'GET /search?limit=500'")
     add("file", metavar="FILE", nargs="?", help="the body; - reads standard input")
-    add_header(add, "Content-Encoding: gzip")
+    _add_header(add, "Content-Encoding: gzip")
     add("--json", action="store_true", help="print JSON")
 
     add = command("inventory", "list each limit in force", "limits.toml")
@@ -116,16 +109,62 @@ def _parser() -> argparse.ArgumentParser:
         help="default: %(default)s",
     )
 
-    add = command(
-        "load", "send a server payloads that are past its policy's caps",
-        "http://127.0.0.1:8000 --policy limits.toml --probe /health", "load.command",
+    _add_load_arguments(
+        command(
+            "load", "send a server payloads that are past its policy's caps",
+            "http://127.0.0.1:8000 --app main:app --probe /health", "load.command",
+        )
     )  # fmt: skip
+    return parser
+
+
+def _add_load_arguments(add: Callable[..., object]) -> None:
     add(
         "url",
         metavar="URL",
         help="the server; with a policy that has no routes, the path to POST to",
     )
-    add("--policy", metavar="FILE", required=True, help="the TOML file that the server runs")
+    add("--policy", metavar="FILE", help="the TOML file that the server runs")
+    add(
+        "--app", metavar="APP", help="or module:app, to take the policy from the guarded app itself"
+    )
+    add(
+        "--sample",
+        metavar=("REQUEST", "FILE"),
+        nargs=2,
+        action="append",
+        default=[],
+        help="a valid request to grow payloads from, like 'POST /users/7/notes' note.json",
+    )
+    _add_header(add, "Authorization: Bearer ...")
+    add("--at-cap", action="store_true", help="also send legal payloads, which the app will store")
+    add(
+        "--neighbour",
+        "--neighbor",
+        action="store_true",
+        help="also fill the server's room as one client, and ask as another",
+    )
+    add(
+        "--polite-header",
+        metavar="HEADER",
+        action="append",
+        default=[],
+        type=_header,
+        help="what makes a request that other client's, such as 'X-Api-Key: ...'",
+    )
+    add(
+        "--rate",
+        metavar="N",
+        type=_between(float, 1, _MAX_RATE),
+        help="also send each sample N times a second, and report the goodput",
+    )
+    add(
+        "--within",
+        metavar="SECONDS",
+        type=_between(float, 0, 60),
+        default=1,
+        help="how soon an answer counts as goodput; default: %(default)s",
+    )
     add(
         "--concurrency",
         metavar="N",
@@ -140,18 +179,43 @@ def _parser() -> argparse.ArgumentParser:
         default=30,
         help="shared by the scenarios, each of which runs at least once; default: %(default)s",
     )
-    add("--probe", metavar="PATH", help="GET this meanwhile, and report its latency")
-    add("--pid", type=int, help="report the peak RSS of this process and its children")
     add("--only", metavar="TEXT", default="", help="run the scenarios whose name has this")
-    add_header(add, "Authorization: Bearer ...")
-    add("--at-cap", action="store_true", help="also send legal payloads, which the app will store")
+    add("--probe", metavar="PATH", help="GET this meanwhile, and report its latency")
+    add(
+        "--max-probe-ms",
+        metavar="MS",
+        type=_between(float, 0, 60_000),
+        help="fail if the probe is slower",
+    )
+    add("--pid", type=int, help="report the peak RSS of this process and its children")
+    add("--max-rss", metavar="SIZE", type=_memory, help="fail if that is larger, such as 512MiB")
     add(
         "--allow-remote",
         action="store_true",
         help="allow a host other than loopback: one that is yours to test",
     )
+    add("-v", "--verbose", action="store_true", help="list every scenario, with its figures")
     add("--json", action="store_true", help="print JSON")
-    return parser
+
+
+def _add_header(add: Callable[..., object], example: str) -> None:
+    add(
+        "-H",
+        "--header",
+        action="append",
+        default=[],
+        type=_header,
+        help=f"such as '{example}'; repeatable",
+    )
+
+
+def _memory(text: str) -> int:
+    try:
+        if (amount := parse_amount(text, "bytes")) >= 2**20:
+            return amount
+    except PolicyError:
+        pass
+    raise argparse.ArgumentTypeError("write a size with its unit, such as 512MiB")
 
 
 def _header(text: str) -> tuple[bytes, bytes]:

@@ -1,4 +1,4 @@
-"""What ``derive`` and ``audit`` read: an app, an MCP server, or an OpenAPI file."""
+"""What the commands read: an app, an MCP server, or an OpenAPI file."""
 
 import json
 import sys
@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from limits_middleware.asgi.described import operations_of
+from limits_middleware.asgi.middleware import LimitsMiddleware
+from limits_middleware.asgi.protect import protection_of
 from limits_middleware.asgi.served import served_by
 from limits_middleware.asgi.wrapped import layers
 from limits_middleware.cli.common import UsageError, load_app, require_extra
+from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas.operations import Operation, operations
 
 
@@ -35,6 +38,20 @@ def read_source(name: str, prefix: str | None) -> Source:
             if callable(getattr(app, "openapi", None)):
                 return Source(operations(app.openapi(), prefix), app)
     raise UsageError(f"{name} has no OpenAPI document, routes or MCP tools.")
+
+
+def policy_of_app(name: str) -> Policy:
+    """The one in force, under ``protect`` or a LimitsMiddleware."""
+    with redirect_stdout(sys.stderr):
+        for app in layers(load_app(name)):
+            if protection := protection_of(app):
+                return protection.in_force(protection.own)
+            if isinstance(app, LimitsMiddleware):
+                return app.policy
+            for added in getattr(app, "user_middleware", ()):
+                if added.cls is LimitsMiddleware:
+                    return next(iter(added.args), added.kwargs.get("policy")) or Policy()
+    raise UsageError(f"{name} has no guard. Protect it, or give the policy with --policy.")
 
 
 def _document(path: Path) -> Any:

@@ -1,7 +1,8 @@
 """Everything that a policy can say: the options of a rule, and the settings.
 
 A setting is a field of RouteSettings or ProcessSettings, which carries its Option, and a typed
-keyword argument that Policy and RoutePolicy share. No other list of them exists.
+keyword argument that Policy and RoutePolicy share. No other list of them exists: the manual's
+tables are made from these, with the fields' docstrings.
 """
 
 import os
@@ -125,47 +126,76 @@ class RouteSettings:
     """A route's settings, inherited and resolved. An amount that had a name is a Limit."""
 
     max_body: Annotated[int, Option("bytes", 413, default="DEFAULT_MAX_BODY")]
+    """Wire bytes and inflated bytes alike; one WebSocket message."""
     max_depth: Annotated[int, Option("levels", 422, "is nested deeper than {}",
         default="DEFAULT_MAX_DEPTH", family="json")]
+    """Nesting: ``[[]]`` has depth 2."""
     max_values: Annotated[int, Option("items", 422, "takes the body past {}", "values",
         default="DEFAULT_MAX_VALUES", family="json")]
+    """Scalars and containers in a document."""
     max_number_chars: Annotated[int, Option("chars", 422, _NUMBER_TOO_LONG,
         default="DEFAULT_MAX_NUMBER_CHARS", family="json", may_be_zero=False)]
+    """One number, as written."""
     max_key_bytes: Annotated[int, Option("bytes", 413, "has a key larger than {}",
         default="DEFAULT_MAX_KEY_BYTES", family="content")]
+    """An object's key, or a form field's name."""
     max_key_copies: Annotated[int, Option("bytes", 422,
         "has too many values for its longest key: copies of it could pass {}", family="json")]
+    """The longest key × the depth × the values: what validation errors could copy."""
     max_string_bytes: Annotated[int, Option("bytes", 413, family="json")]
+    """Each string without a ``max_bytes`` or ``max_chars`` of its own."""
     max_container_items: Annotated[int, Option("items", 422, _MORE, family="json")]
+    """Each container without a ``max_items`` of its own."""
     max_line: Annotated[int, Option("bytes", 413, default="DEFAULT_MAX_LINE", family="lines")]
+    """One line of JSON Lines, without its line end."""
     max_lines: Annotated[int, Option("items", 422, _MORE, "lines", family="lines")]
+    """Lines that aren't blank."""
     max_parts: Annotated[int, Option("items", 422, _MORE, "fields and files",
         default="DEFAULT_MAX_PARTS", family="form")]
+    """Fields and files of a form."""
     max_part_bytes: Annotated[int, Option("bytes", 413, family="form")]
+    """Each field or file without a ``max_bytes`` or ``max_chars`` of its own."""
     max_part_header_bytes: Annotated[int, Option("bytes", 413,
         default="MAX_PART_HEADER_BYTES", family="form")]
+    """The headers of one multipart part."""
     max_batch: Annotated[int, Option("items", 422, _MORE, "calls",
         default="DEFAULT_MAX_BATCH", family="rpc")]
+    """Calls in an RPC batch."""
     max_watched_values: Annotated[int, Option("items", 422, _MORE, "values to look into",
         default="DEFAULT_MAX_WATCHED_VALUES", family="json")]
+    """Values that are under a clamp or a decoded or pixel cap, or are an MCP tool's arguments."""
     max_tiny_members: Annotated[int, Option("items", 422, _MORE, "tiny compressed members",
         default="DEFAULT_MAX_TINY_MEMBERS", family="content")]
+    """Joined compressed streams that inflate to under 64 bytes."""
     idle_timeout: Annotated[float, Option("seconds", 408, "stopped arriving for {}",
         default="DEFAULT_IDLE_TIMEOUT", may_be_zero=False)]
+    """Silence while the body arrives, never after."""
     min_rate: Annotated[int, Option("bytes/s", 408, "arrived more slowly than {}",
         default="DEFAULT_MIN_RATE", off=0)]
+    """The average, judged after the first 10 s."""
     max_concurrent: Annotated[int, Option("items", 503, overflow="wait", may_be_zero=False)]
+    """Seats: requests in the app at once."""
     max_concurrent_per_client: Annotated[int, Option("items", 429, "has more than {} at once",
         "requests", may_be_zero=False)]
+    """One client's requests in the app, or waiting to run."""
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
+    """For a seat and for room in the budget."""
     quota: Annotated[tuple[str, ...], Option(status=429, default=())]
+    """For each client, such as ``"100 MiB/hour"``, or a list."""
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
+    """Or ``"skip"``."""
     format: Annotated[str | tuple[str, ...], Option(default="auto")]
+    """A format, or a list like ``["json", "form"]``. Fields, tools or methods imply theirs."""
     errors: Annotated[Errors | None, Option()]
+    """``"problem"``, ``"openai"``, ``"anthropic"`` or a function; else the format's own."""
     mode: Annotated[str, Option(default="enforce")]
+    """``"report"`` is a dry run."""
     optional: Annotated[bool, Option(default=False)]
+    """For a preset's routes: no warning that the app lacks one, or that a limit is unreachable."""
     hold: Annotated[bool, Option(default=True)]
+    """False passes each chunk on once it is checked."""
     cost_factor: Annotated[float, Option(default=1.0)]
+    """Multiplies the cost, for handlers heavier than a parse."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,13 +204,21 @@ class ProcessSettings:
 
     budget: Annotated[int, Option("bytes", 503,
         default="DEFAULT_BUDGET", overflow="wait", may_be_zero=False)]
+    """For all requests together. It is a quarter of the memory, over ``WEB_CONCURRENCY``."""
     spool_after: Annotated[int, Option("bytes", default="DEFAULT_SPOOL_AFTER", overflow="spool")]
+    """A held body that is larger goes to disk."""
     max_spool: Annotated[int, Option("bytes", 503, default="DEFAULT_MAX_SPOOL")]
+    """All the bodies on disk; 0 means memory only."""
     max_drain: Annotated[int, Option("bytes", default="DEFAULT_MAX_DRAIN", overflow="close")]
+    """What is discarded after a refusal, so that the client can read it."""
     spool_dir: Annotated[str | None, Option()]
+    """Else the system's temporary directory."""
     quota_store: Annotated[str | None, Option()]
+    """A Valkey or Redis URL; else each process counts for itself."""
     client: Annotated[Client, Option(default="address")]
+    """Who is asking; or ``"header:NAME"``, or a function of the scope."""
     client_share: Annotated[float, Option("share", 503, default=0.75, overflow="wait", off=1)]
+    """What one client may have of what the others have left."""
 # fmt: on
 
 

@@ -21,9 +21,9 @@ class Rule:
     max_bytes: Amount | None = None
     """UTF-8 length of the unescaped string, or of a form field or file."""
     max_chars: Amount | None = None
-    """Its Unicode code points."""
+    """The Unicode code points of that string."""
     max_json_bytes: Amount | None = None
-    """The value as compact UTF-8 JSON."""
+    """The value as compact UTF-8 JSON: minimal escapes, numbers as written."""
     max_total_bytes: Amount | None = None
     """What ``max_bytes`` measures, summed over every match."""
     max_items: Amount | None = None
@@ -37,7 +37,7 @@ class Rule:
     clamp_negative: bool | None = None
     """A negative number means "no limit" to the app, so it too is rewritten to ``clamp_max``."""
     max_decoded_bytes: Amount | None = None
-    """Base64 text, or a ``data:`` URL, as decoded."""
+    """Base64 text, or a ``data:`` URL, as decoded; a form's file as it is."""
     max_pixels: Amount | None = None
     """The width times the height of an image."""
     max_total_pixels: Amount | None = None

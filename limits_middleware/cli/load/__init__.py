@@ -1,5 +1,7 @@
-"""``limits-middleware load``: oversized payloads, made from a policy and sent to a server.
+"""``limits-middleware load``: payloads made from a policy, sent to a server that should run it.
 
 scenarios.py plans a payload for each cap, and asks an Inspection what the answer should be.
-runner.py sends them through client.py and judges the answers, while watch.py samples the server.
+building.py makes those, from one of samples.py where there is one. runner.py sends them through
+client.py and sockets.py, while watch.py samples the server. neighbour.py and traffic.py have the
+scenarios of many requests. judging.py says what the answers prove, and report.py prints that.
 """

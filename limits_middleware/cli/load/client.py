@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from string import punctuation
 from time import perf_counter
 from typing import Any
 from urllib.parse import quote
@@ -12,10 +14,12 @@ from urllib.parse import quote
 import h11
 
 from limits_middleware.cli.load.payloads import size_of, stream
-from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.cli.load.scenario import Scenario
 from limits_middleware.dialects import DIALECTS
 
 _KEPT = 4096  # of an answer; ours are shorter
+_RPC_ERROR = re.compile(rb'"error":\s*\{\s*"(?:code|message)"|"isError":\s*true')
+TRICKLED = 600  # bytes that a stalled upload keeps back, to send one each second
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,12 @@ class Target:
     prefix: str = ""
     tls: bool = False
     headers: Sequence[tuple[bytes, bytes]] = ()
+    source: str = ""
+    """The address to send from, where that is to tell one client from another."""
+
+    def path_of(self, scenario: Scenario) -> str:
+        path = self.prefix + quote(scenario.path) if scenario.path != "/" else self.prefix or "/"
+        return path + (f"?{quote(scenario.query, punctuation)}" if scenario.query else "")
 
     @property
     def authority(self) -> str:
@@ -40,10 +50,19 @@ class Outcome:
     seconds: float = 0
     response_bytes: int = 0
     start: bytes = b""
+    closed_for: str = ""  # the limit that a WebSocket's close reason names
+
+    @property
+    def is_success(self) -> bool:
+        """An RPC's error, or a tool's, comes with status 200."""
+        is_rpc_error = b'"jsonrpc"' in self.start and _RPC_ERROR.search(self.start)
+        return 200 <= (self.status or 0) < 300 and not is_rpc_error and not self.refusal
 
     @property
     def refusal(self) -> dict[str, Any]:
         """The ``status`` and ``rule``, if the answer is one of our refusals in any protocol."""
+        if self.closed_for:
+            return {"status": self.status, "rule": self.closed_for}
         with suppress(ValueError):
             document = json.loads(self.start)
             for dialect in DIALECTS.values():
@@ -52,12 +71,23 @@ class Outcome:
         return {}
 
 
-async def send(target: Target, scenario: Scenario, *, chunked: bool, timeout: float) -> Outcome:
-    outcome, started = Outcome(chunked), perf_counter()
+async def send(
+    target: Target,
+    scenario: Scenario,
+    *,
+    chunked: bool,
+    timeout: float,
+    outcome: Outcome | None = None,
+) -> Outcome:
+    """Give an ``outcome`` to follow its progress."""
+    outcome, started = outcome or Outcome(chunked), perf_counter()
     try:
         async with asyncio.timeout(timeout):
             reader, writer = await asyncio.open_connection(
-                target.host, target.port, ssl=target.tls or None
+                target.host,
+                target.port,
+                ssl=target.tls or None,
+                local_addr=(target.source, 0) if target.source else None,
             )
             http = h11.Connection(h11.CLIENT)
             upload = asyncio.create_task(_upload(http, writer, target, scenario, outcome))
@@ -105,17 +135,20 @@ async def _upload(
     headers += [
         (b"transfer-encoding", b"chunked") if outcome.chunked else (b"content-length", b"%d" % size)
     ]
-    path = target.prefix + quote(scenario.path) if scenario.path != "/" else target.prefix or "/"
-    path += f"?{scenario.query}" if scenario.query else ""
+    path = target.path_of(scenario)
+    stop = {"slow": 1, "abandoned": size // 2, "stalled": size - TRICKLED}.get(scenario.kind, size)
     with suppress(OSError):  # the answer may still be there to read
         writer.write(http.send(h11.Request(method=scenario.method, target=path, headers=headers)))
         for chunk in stream(scenario.body):
-            room = {"slow": 1, "abandoned": size // 2 - outcome.sent}.get(scenario.kind, size)
+            room = stop - outcome.sent
             writer.write(http.send(h11.Data(chunk[:room])))
             outcome.sent += len(chunk[:room])
             await writer.drain()
             await asyncio.sleep(0)  # drain() only yields when the buffer is full
-            if len(chunk) >= room and scenario.kind in ("slow", "abandoned"):
+            if outcome.sent == stop < size:
+                for _ in range(TRICKLED - 1 if scenario.kind == "stalled" else 0):
+                    await asyncio.sleep(1)
+                    writer.write(http.send(h11.Data(chunk[-1:])))
                 return
         writer.write(http.send(h11.EndOfMessage()))
 

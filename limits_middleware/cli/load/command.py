@@ -5,72 +5,114 @@ import ipaddress
 import socket
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from shutil import get_terminal_size
+from time import perf_counter
 from urllib.parse import quote, urlsplit
 
-from limits_middleware.cli.common import (
-    OK,
-    REFUSED,
-    UsageError,
-    print_json,
-    print_table,
-    require_extra,
-)
-from limits_middleware.cli.load.scenarios import Planner, Scenario
+import psutil
+
+from limits_middleware.cli.common import OK, REFUSED, USAGE, UsageError, print_json
+from limits_middleware.cli.load import watch
+from limits_middleware.cli.load.client import Target
+from limits_middleware.cli.load.judging import FAILED, HELD
+from limits_middleware.cli.load.neighbour import neighbour_jobs, second_client
+from limits_middleware.cli.load.report import print_report, say
+from limits_middleware.cli.load.runner import Job, Run
+from limits_middleware.cli.load.samples import read_sample
+from limits_middleware.cli.load.scenarios import Planner
+from limits_middleware.cli.load.traffic import quota_jobs, rate_jobs
+from limits_middleware.cli.sources import policy_of_app
 from limits_middleware.policy.policy import Policy
+
+_NEEDS = {"max_probe_ms": "probe", "max_rss": "pid", "rate": "sample"}
 
 
 def run(options: Namespace) -> int:
-    require_extra("load", "h11", "psutil")
-    import psutil
+    started = perf_counter()
+    if bool(options.policy) == bool(options.app):
+        raise UsageError("give the server's policy with either --policy FILE or --app module:app.")
+    for flag, needed in _NEEDS.items():
+        if getattr(options, flag) is not None and not getattr(options, needed):
+            raise UsageError(f"--{flag.replace('_', '-')} needs --{needed}.")
+    target = Target(*_address(options.url, allow_remote=options.allow_remote), options.header)
+    policy = Policy.from_toml(options.policy) if options.policy else policy_of_app(options.app)
+    samples = [read_sample(policy.compiled, *given) for given in options.sample]
+    probe, rss = _meters(options, target)
+    planner = Planner(policy, at_cap=options.at_cap, samples=samples)
+    progress = _Progress(started + options.duration)
+    gates = options.max_probe_ms, options.max_rss
+    runner = Run(target, options.concurrency, progress.end, progress.show, probe, rss, *gates)
+    jobs = [job for job in _jobs(options, policy, planner, runner) if options.only in job.name]
+    slow = [s for s in planner.scenarios if s.kind == "slow" and options.only in s.name]
+    if not jobs and not slow:
+        raise UsageError("this policy, with these options, gives no scenario to run.")
+    idle_rss, progress.jobs = rss and rss(), jobs
+    results = asyncio.run(runner.all(jobs, slow))
+    print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
+    outcomes = {result["outcome"] for result in results}
+    optional = {
+        "--at-cap": options.at_cap,
+        "--neighbour": options.neighbour,
+        "--rate": options.rate,
+    }
+    report = {
+        "passed": FAILED not in outcomes and HELD in outcomes,
+        "scenarios": results,
+        "not_run": len(jobs) + len(slow) - len(results),
+        "left_out": planner.left_out,
+        "not_tried": [flag for flag, is_given in optional.items() if not is_given],
+        "idle_rss": idle_rss,
+        "peak_rss": max((r["peak_rss"] for r in results if r["peak_rss"]), default=None),
+        "seconds": round(perf_counter() - started, 1),
+    }
+    if options.json:
+        print_json(report)
+    else:
+        print_report(report, verbose=options.verbose)
+    return REFUSED if FAILED in outcomes else OK if report["passed"] else USAGE
 
-    from limits_middleware.cli.load import client, runner, watch
 
-    host, port, prefix, tls = _address(options.url, allow_remote=options.allow_remote)
-    target, policy = (
-        client.Target(host, port, prefix, tls, options.header),
-        Policy.from_toml(options.policy),
+def _jobs(options: Namespace, policy: Policy, planner: Planner, runner: Run) -> Iterator[Job]:
+    """Those that leave the server out of breath, or a client out of quota, come last."""
+    target, process, ordinary = runner.target, policy.compiled.process, planner.ordinary
+    yield from (runner.job_for(s) for s in planner.scenarios if s.kind != "slow")
+    another = partial(second_client, target, process, options.polite_header)
+    if options.neighbour:
+        jobs = [*neighbour_jobs(target, another(), process, ordinary)]
+        if not jobs:
+            raise UsageError("--neighbour needs a route that holds a body. Give one with --sample.")
+        yield from jobs
+    if options.rate:
+        yield from rate_jobs(
+            target, ordinary, options.rate, options.within, len(planner.scenarios) or 1
+        )
+    yield from quota_jobs(
+        lambda: another() or target, ordinary, options.concurrency, made_up=options.at_cap
     )
+
+
+Meter = Callable[[], float | None] | None
+
+
+def _meters(options: Namespace, target: Target) -> tuple[Meter, Meter]:
+    """The probe's and the RSS's. Raises UsageError unless the server and both are there."""
     try:
-        socket.create_connection((host, port), timeout=5).close()
+        socket.create_connection((target.host, target.port), timeout=5).close()
     except OSError as error:
         raise UsageError(
             f"no server answers at {target.authority}: {error.strerror or error}."
         ) from None
-    probe = (
-        partial(watch.probe, target, "/" + quote(options.probe.lstrip("/"), "/?=&%"))
-        if options.probe
-        else None
-    )
-    if probe is not None and probe() is None:
-        raise UsageError(f"the probe, GET {options.probe}, fails even without load.")
+    probe = None
+    if options.probe:
+        probe = partial(watch.probe, target, "/" + quote(options.probe.lstrip("/"), "/?=&%"))
+        if probe() is None:
+            raise UsageError(f"the probe, GET {options.probe}, fails even without load.")
     try:
-        rss = None if options.pid is None else watch.rss_meter(options.pid)
+        return probe, None if options.pid is None else watch.rss_meter(options.pid)
     except (psutil.Error, ValueError):
         raise UsageError(f"there is no process {options.pid} to watch.") from None
-    planner = Planner(policy, at_cap=options.at_cap)
-    scenarios = [scenario for scenario in planner.scenarios if options.only in scenario.name]
-    if not scenarios:
-        raise UsageError("this policy, with these options, gives no scenario to run.")
-    idle_rss, progress = rss and rss(), partial(_progress, sum(s.kind != "slow" for s in scenarios))
-    results = asyncio.run(
-        runner.Run(target, options.concurrency, options.duration, probe, rss, progress).all(
-            scenarios
-        )
-    )
-    print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
-    report = {
-        "passed": not any(result["failure"] for result in results),
-        "scenarios": results,
-        "not_run": len(scenarios) - len(results),
-        "left_out": planner.left_out,
-        "idle_rss": idle_rss,
-        "peak_rss": max((r["peak_rss"] for r in results if r["peak_rss"]), default=None),
-    }
-    (print_json if options.json else _print)(report)
-    return OK if report["passed"] else REFUSED
 
 
 def _address(url: str, *, allow_remote: bool) -> tuple[str, int, str, bool]:
@@ -97,49 +139,29 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _progress(total: int, done: int, scenario: Scenario) -> None:
-    line = f"[{done + 1}/{total}] {scenario.name}"
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{line[:78]}", end="", file=sys.stderr, flush=True)
-    elif done % 10 == 0:
-        print(line, file=sys.stderr, flush=True)
+class _Progress:
+    """It says so as soon as the run looks longer than it was asked, or last said, to be."""
 
+    def __init__(self, end: float) -> None:
+        self.end = self._promised = end
+        self.jobs: list[Job] = []
 
-def _print(report: dict[str, Any]) -> None:
-    results = report["scenarios"]
-    header = ("SCENARIO", "EXPECTED", "ACTUAL", "SIZE", "SENT declared/chunked", "MS p50/p95/p99")
-    print_table((*header, "PROBE MS p50/max", "RSS", ""), map(_row, results))
-    for line in report["left_out"]:
-        print(f"Left out: {line}")
-    if report["not_run"]:
-        print(f"The server stopped answering, so {report['not_run']} scenarios were not run.")
-    if report["peak_rss"]:
-        print(f"RSS: {_size(report['idle_rss'])} before, {_size(report['peak_rss'])} at the peak.")
-    requests = sum(sum(result["answers"].values()) for result in results)
-    failed = sum(bool(result["failure"]) for result in results)
-    verdict = f"{failed} FAILED" if failed else "all held"
-    print(f"{len(results)} scenarios, {requests:,} requests: {verdict}.")
-
-
-def _row(result: dict[str, Any]) -> Sequence[object]:
-    def milliseconds(key: str, *names: str) -> str:
-        return "/".join(f"{result[key][name]:.0f}" for name in names) if result[key] else ""
-
-    probe_failures = f" ({result['probe_failures']} failed)" if result["probe_failures"] else ""
-    return (
-        result["scenario"],
-        result["expected"],
-        ", ".join(f"{answer} x{times}" for answer, times in result["answers"].items()),
-        _size(result["size"]),
-        "/".join(map(_size, result["bytes_sent"].values())),
-        milliseconds("latency_ms", "p50", "p95", "p99"),
-        milliseconds("probe_ms", "p50", "max") + probe_failures,
-        result["peak_rss"] and _size(result["peak_rss"]),
-        result["failure"] and f"FAILED: {result['failure']}",
-    )
-
-
-def _size(size: float) -> str:
-    if size >= 2**20:
-        return f"{size / 2**20:.0f} MiB"
-    return f"{size / 2**10:.0f} KiB" if size >= 2**10 else f"{size} B"
+    def show(self, done: int, job: Job) -> None:
+        now, needed = perf_counter(), sum(job.least for job in self.jobs[done:])
+        is_a_terminal = sys.stderr.isatty()
+        if now + needed > self._promised + 1:
+            self._promised = now + 1.25 * needed + 2
+            print("\r\x1b[K" if is_a_terminal else "", end="", file=sys.stderr)
+            left = len(self.jobs) - done
+            say(
+                f"Past --duration: {left} scenarios, once each, will take about {needed:.0f} s.",
+                file=sys.stderr,
+            )
+        if is_a_terminal:
+            line = f"[{done + 1}/{len(self.jobs)}] {job.name}"
+            print(
+                f"\r\x1b[K{line[: get_terminal_size().columns - 1]}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )

@@ -6,7 +6,7 @@ import zlib
 from base64 import urlsafe_b64encode
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from limits_middleware.rules.paths import Path, Wildcard
 from limits_middleware.scan.steps import STEP_BYTES
@@ -63,24 +63,48 @@ def array(item: Payload, count: int) -> Payload:
     return b"[", series(item, count), b"]"
 
 
-def at_path(path: Path, value: Payload, count: int = 1, last: "Payload | None" = None) -> Payload:
-    """A document with ``count`` values at ``path``: they repeat at its last wildcard, or key."""
+def at_path(
+    path: Path, value: Payload, count: int = 1, last: "Payload | None" = None, around: Any = None
+) -> Payload:
+    """A document with ``count`` values at ``path``: they repeat at its last wildcard, or key.
+
+    Everything else in it is as in ``around``.
+    """
     if not path:
         return value
-    fork = max(
-        (i for i, step in enumerate(path) if isinstance(step, Wildcard)), default=len(path) - 1
-    )
-    step = path[fork]
-    key = (
-        b""
-        if step is Wildcard.ITEM
-        else json.dumps("_" if step is Wildcard.KEY else step).encode() + b":"
-    )
+    step, rest = path[0], path[1:]
+    inner = value_at(around, (step,))
+    if step is Wildcard.ITEM:
+        key, opener, closer = b"", b"[", b"]"
+    else:
+        members = around if isinstance(around, dict) and step is not Wildcard.KEY else {}
+        others = (b"%b:%b," % (written(k), written(v)) for k, v in members.items() if k != step)
+        key = written("_" if step is Wildcard.KEY else step) + b":"
+        opener, closer = b"{" + b"".join(others), b"}"
+    if rest and (not isinstance(step, Wildcard) or any(isinstance(s, Wildcard) for s in rest)):
+        return opener, key, at_path(rest, value, count, last, inner), closer
     item, final = (
-        (key, at_path(path[fork + 1 :], v)) for v in (value, value if last is None else last)
+        (key, at_path(rest, v, around=inner)) for v in (value, value if last is None else last)
     )
-    opener, closer = (b"[", b"]") if step is Wildcard.ITEM else (b"{", b"}")
-    return at_path(path[:fork], (opener, series(item, count, final), closer))
+    return opener, series(item, count, final), closer
+
+
+def value_at(document: Any, path: Path) -> Any:
+    """The first that matches, or None."""
+    for step in path:
+        if step is Wildcard.ITEM:
+            document = document[0] if isinstance(document, list) and document else None
+        elif isinstance(document, dict):
+            document = (
+                next(iter(document.values()), None) if step is Wildcard.KEY else document.get(step)
+            )
+        else:
+            return None
+    return document
+
+
+def written(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def form(
@@ -91,10 +115,17 @@ def form(
     *,
     is_file: bool = False,
 ) -> Payload:
+    final = part(name, value if last is None else last, is_file=is_file) if count else b""
+    return (
+        Repeat(part(name, value, is_file=is_file), max(count - 1, 0)),
+        final,
+        b"--%b--\r\n" % BOUNDARY,
+    )
+
+
+def part(name: str, value: Payload, *, is_file: bool) -> Payload:
     names = b'name="%b"%b' % (name.encode(), b'; filename="load"' if is_file else b"")
-    head = b"--%b\r\nContent-Disposition: form-data; %b\r\n\r\n" % (BOUNDARY, names)
-    final = (head, value if last is None else last, b"\r\n") if count else b""
-    return Repeat((head, value, b"\r\n"), max(count - 1, 0)), final, b"--%b--\r\n" % BOUNDARY
+    return b"--%b\r\nContent-Disposition: form-data; %b\r\n\r\n" % (BOUNDARY, names), value, b"\r\n"
 
 
 def image(pixels: int, size: int, *, as_text: bool) -> Payload:

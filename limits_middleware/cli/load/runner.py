@@ -1,128 +1,132 @@
-"""Running scenarios, and judging the answers."""
+"""Running scenarios within the time that there is, while the server is watched."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 from limits_middleware.cli.load.client import Outcome, Target, send
+from limits_middleware.cli.load.judging import (
+    FAILED,
+    HELD,
+    INCONCLUSIVE,
+    Finding,
+    Result,
+    conclude,
+    percentiles,
+    result_of,
+)
 from limits_middleware.cli.load.payloads import size_of
-from limits_middleware.cli.load.scenarios import Scenario
+from limits_middleware.cli.load.scenario import Scenario
+from limits_middleware.cli.load.sockets import converse
 from limits_middleware.cli.load.watch import Sampler
+from limits_middleware.refusal import format_amount
 
-_REQUEST_TIMEOUT = 60
+REQUEST_TIMEOUT = 60
 _SLOW_MARGIN = 3  # seconds past its deadline, after which a slow body counts as never cut
-_REFUSALS = (408, 413, 414, 431, 503)  # whoever sent them, the payload didn't get in
+_KEPT_BACK = 0.03  # of the time, for a scenario that overruns
+
+
+class Job(NamedTuple):
+    name: str
+    least: float
+    """About the seconds that it needs."""
+    run: Callable[[float], Awaitable[Result]]
+    """It is given the seconds that it may take."""
+    weight: float = 1
+    """Its part of the time that is to spare."""
 
 
 @dataclass(frozen=True)
 class Run:
     target: Target
     concurrency: int
-    duration: float
+    end: float
+    progress: Callable[[int, Job], None]
     probe: Callable[[], float | None] | None = None
     rss: Callable[[], float | None] | None = None
-    progress: Callable[[int, Scenario], None] | None = None
+    max_probe_ms: float | None = None
+    max_rss: int | None = None
 
-    async def all(self, scenarios: Sequence[Scenario]) -> list[dict[str, Any]]:
-        """Slow bodies wait in the background, while the other scenarios take turns."""
-        slow = [asyncio.create_task(self._slow(s)) for s in scenarios if s.kind == "slow"]
-        others = [scenario for scenario in scenarios if scenario.kind != "slow"]
-        end, results = perf_counter() + self.duration, []
-        for done, scenario in enumerate(others):
-            if self.progress:
-                self.progress(done, scenario)
-            results.append(await self.one(scenario, (end - perf_counter()) / (len(others) - done)))
-            if results[-1]["answers"].keys() & {"no server", "timeout"}:
+    def job_for(self, scenario: Scenario) -> Job:
+        return Job(scenario.name, 2 * scenario.seconds, partial(self._repeat, scenario))
+
+    async def all(self, jobs: Sequence[Job], slow: Sequence[Scenario]) -> list[Result]:
+        """Slow bodies wait in the background, while the jobs take turns."""
+        waiting, results = [asyncio.create_task(self._slow(s)) for s in slow], list[Result]()
+        end = self.end - _KEPT_BACK * (self.end - perf_counter())
+        for done, job in enumerate(jobs):
+            self.progress(done, job)
+            spare = max(end - perf_counter() - sum(j.least for j in jobs[done:]), 0)
+            share = job.weight and job.weight / sum(j.weight for j in jobs[done:])
+            results.append(await self._watched(job, job.least + spare * share))
+            if results[-1]["failure"] in ("no server", "timeout"):
                 break  # it is down or stuck; more would only take longer
-        return [*results, *await asyncio.gather(*slow)]
+        results += await asyncio.gather(*waiting)
+        _doubt_the_abandoned(results)
+        return results
 
-    async def one(self, scenario: Scenario, seconds: float) -> dict[str, Any]:
-        outcomes: list[Outcome] = []
-        end, numbers = perf_counter() + seconds, count()
-
-        async def sender() -> None:
-            # At least one request of each framing, and one for each sender.
-            while (number := next(numbers)) < max(2, self.concurrency) or perf_counter() < end:
-                chunked = bool(number % 2 and size_of(scenario.body))
-                outcomes.append(
-                    await send(self.target, scenario, chunked=chunked, timeout=_REQUEST_TIMEOUT)
-                )
-                if outcomes[-1].error == "no server":
-                    return
-
+    async def _watched(self, job: Job, seconds: float) -> Result:
         with Sampler(self.probe) as probe, Sampler(self.rss) as rss:
-            await asyncio.gather(*(sender() for _ in range(self.concurrency)))
-        return _summary(scenario, outcomes) | {
-            "probe_ms": _percentiles(probe.samples),
-            "probe_failures": probe.failures,
-            "peak_rss": max(rss.samples, default=None),
-        }
+            result = await job.run(seconds)
+        times, peak = percentiles(probe.samples), max(rss.samples, default=None)
+        result |= {"probe_ms": times, "probe_failures": probe.failures, "peak_rss": peak}
+        why = ""
+        if self.max_probe_ms is not None and probe.failures:
+            why = "the probe failed"
+        elif self.max_probe_ms is not None and times and times["max"] > self.max_probe_ms:
+            why = f"the probe took {times['max']:,.0f} ms, past --max-probe-ms"
+        elif self.max_rss is not None and peak and peak > self.max_rss:
+            why = f"RSS reached {format_amount(int(peak) >> 20 << 20, 'bytes')}, past --max-rss"
+        return conclude(result, Finding(FAILED, why)) if why and not result["failure"] else result
 
-    async def _slow(self, scenario: Scenario) -> dict[str, Any]:
+    async def _repeat(self, scenario: Scenario, seconds: float) -> Result:
+        """Once with a declared length and once chunked; then for as long as there is time."""
+        end, numbers, outcomes = perf_counter() + seconds, count(), list[Outcome]()
+
+        async def one() -> float:
+            started, chunked = perf_counter(), bool(next(numbers) % 2 and size_of(scenario.body))
+            if scenario.method == "WS":
+                outcomes.append(await converse(self.target, scenario, REQUEST_TIMEOUT))
+            else:
+                outcomes.append(
+                    await send(self.target, scenario, chunked=chunked, timeout=REQUEST_TIMEOUT)
+                )
+            return perf_counter() - started
+
+        async def sender(needs: float) -> None:
+            while perf_counter() + needs < end and outcomes[-1].error != "no server":
+                needs = await one()
+
+        first = await one()
+        if scenario.method != "WS" and not outcomes[0].error.startswith(("no", "time")):
+            first = max(first, await one())
+        await asyncio.gather(*(sender(first * self.concurrency) for _ in range(self.concurrency)))
+        return result_of(scenario, outcomes)
+
+    async def _slow(self, scenario: Scenario) -> Result:
         needed = scenario.patience + _SLOW_MARGIN
-        timeout = min(needed, max(self.duration, 1))
+        timeout = min(needed, max(self.end - perf_counter(), 1))
         sends = (send(self.target, scenario, chunked=c, timeout=timeout) for c in (False, True))
         outcomes = await asyncio.gather(*sends)
         for outcome in outcomes:
             if outcome.error == "timeout":
                 outcome.error = "never cut" if timeout == needed else "run too short to tell"
-        return _summary(scenario, outcomes) | {
-            "probe_ms": None,
-            "probe_failures": 0,
-            "peak_rss": None,
-        }
+        return result_of(scenario, outcomes)
 
 
-def _summary(scenario: Scenario, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    expected = {"at cap": "admitted", "slow": "408", "abandoned": "left"}.get(scenario.kind)
-    if scenario.expected is not None:
-        expected = f"{scenario.expected.status} {scenario.expected.rule}"
-    sent = {
-        framing: round(median([o.sent for o in outcomes if o.chunked == chunked] or [0]))
-        for framing, chunked in (("declared", False), ("chunked", True))
-    }
-    return {
-        "scenario": scenario.name,
-        "size": size_of(scenario.body),
-        "expected": expected,
-        "answers": dict(Counter(map(_answer, outcomes))),
-        "failure": next(filter(None, (_failure(scenario, outcome) for outcome in outcomes)), None),
-        "bytes_sent": sent,
-        "response_bytes": max(outcome.response_bytes for outcome in outcomes),
-        "latency_ms": _percentiles([outcome.seconds for outcome in outcomes]),
-    }
-
-
-def _answer(outcome: Outcome) -> str:
-    if refusal := outcome.refusal:
-        return f"{refusal['status']} {refusal['rule']}"
-    return str(outcome.status or outcome.error)
-
-
-def _failure(scenario: Scenario, outcome: Outcome) -> str | None:
-    if outcome.status is None:
-        return outcome.error if outcome.error in ("no server", "timeout", "never cut") else None
-    if outcome.status >= 500 and outcome.status != 503:
-        return "server error"
-    # An app's own 400 or 422 comes after it has read and parsed the payload.
-    names_the_limit = (
-        scenario.expected and (scenario.expected.limit or "\0").encode() in outcome.start
-    )
-    refused = outcome.refusal or outcome.status in _REFUSALS or names_the_limit
-    return "got through" if scenario.kind == "oversized" and not refused else None
-
-
-def _percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
-    ordered = sorted(seconds)
-    if not ordered:
-        return None
-    shares = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1}
-    return {
-        name: round(1000 * ordered[min(int(share * len(ordered)), len(ordered) - 1)], 1)
-        for name, share in shares.items()
-    }
+def _doubt_the_abandoned(results: Sequence[Result]) -> None:
+    """It gets no answer. So it shows something only where other payloads have met the guard."""
+    met = {r["route"] for r in results if r["outcome"] == HELD and r["expected"][0].isdigit()}
+    advice = {r["route"]: r["advice"] for r in results if r["advice"]}
+    for result in results:
+        if (
+            result["expected"] == "left"
+            and result["outcome"] == HELD
+            and result["route"] not in met
+        ):
+            why = advice.get(result["route"], "nothing else on its route has met the guard")
+            conclude(result, Finding(INCONCLUSIVE, why))
