@@ -43,7 +43,7 @@ class Connection:
         """The answer's status, once it has ended; 0 if the connection broke."""
         try:
             await self.send(data)
-            head = await self._reader.readuntil(b"\r\n\r\n")
+            head = (await self._reader.readuntil(b"\r\n\r\n")).lower()
             if length := head.partition(b"content-length: ")[2].partition(b"\r")[0]:
                 await self._reader.readexactly(int(length))
             while not length and await self._reader.read(2**16):

@@ -161,7 +161,7 @@ class Traffic:
             request(path, body).replace(b"Host: a", b"Host: localhost", 1)
             for _, path, body, _ in (REQUESTS[1], REQUESTS[0])
         )
-        jobs = [(large, 1.0)] * 4 + [(large[:-1], 1.0)] * 60 + [(small, 0.1)] * 5
+        jobs = [(large, 1.0)] * 4 + [(large[:-1], 1.0)] * 60 + [(small, 0.1)] * 10
         with suppress(TimeoutError):
             async with asyncio.timeout(end - monotonic()):
                 await asyncio.gather(*(pester(*job) for job in jobs))
@@ -268,7 +268,7 @@ def faults_of(deployment: Deployment, traffic: Traffic) -> Iterator[str]:
             if in_force != 1 + ROUNDS // RELOAD_EVERY:
                 yield "a reload was lost"
     if deployment.store is not None and not (traffic.greedy[429] and traffic.greedy[503]):
-        yield "the greedy client was never held back"
+        yield f"the greedy client was not held back in both ways: {dict(traffic.greedy)}"
     yield from (f"the greedy client got {s}" for s in traffic.greedy if s >= 500 and s != 503)
 
 

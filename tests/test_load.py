@@ -60,7 +60,10 @@ def test_only_a_sample_gets_a_request_at_the_cap_to_the_handler(serving):
         assert "--sample" in results["text max_bytes, at the cap"]["advice"]
         assert "all held" not in load("--at-cap", "--only", "/notes: t", as_text=True)[1]
         code, results = load("--at-cap", "--only", "/notes: t", samples=SAMPLE)
-        assert (code, len(results), outcomes(results)) == (0, 6, {"held"})
+        assert (code, len(results), outcomes(results)) == (0, 7, {"held"})
+        assert load("--at-cap", "--only", "at the cap", samples=SAMPLE)[0] == 2
+        mistyped = load("--only", "/user/7", samples=[("POST /user/7/notes", NOTE)])[1]
+        assert "no such path" in mistyped["the sample itself"]["advice"]
         form = [("POST /upload", {"name": "n", "file": "@content"})]
         code, results = load("--at-cap", "--only", "/upload: name", samples=form)
         assert (code, len(results), outcomes(results)) == (0, 2, {"held"})
@@ -78,6 +81,7 @@ def test_a_run_that_never_meets_the_guard_proves_nothing(serving):
 def test_websockets_and_the_verdict(serving, guarded, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
     with serving(SMALL, guarded=guarded) as load:
+        assert load("--only", "/work: max_body")[0] == int(not guarded)
         code, results = load("--only", "WS /ws: t")
         assert (code, outcomes(results)) == ((0, {"held"}) if guarded else (1, {"failed"}))
         code, out = load("--only", "POST /u", "--neighbour", samples=SAMPLE, as_text=True)

@@ -1,6 +1,9 @@
 """Report mode, the hook, the log, metrics, the inventory and OpenAPI annotations."""
 
 import gzip
+import os
+import subprocess
+import sys
 
 import anyio
 import httpx
@@ -9,7 +12,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from benchmarks.servers import asgi, running
+from benchmarks.servers import ROOT, asgi, running
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule, annotate_openapi, limits
 from tests.frameworks import on_fastapi
 from tests.harness import Spy, call, dumps, route, send, split
@@ -87,6 +90,7 @@ async def test_how_close_requests_come_to_each_cap(caplog):
         await call(app, dumps({"t": "x" * size}))
         assert len(caplog.records) == (size == 8)
     labels = {"route": "/x", "path": "t", "limit": "max_bytes"}
+    assert b"admitted" in generate_latest(registry.restricted_registry(["limits_decisions_total"]))
     assert registry.get_sample_value("limits_cap_usage_ratio_sum", labels) == pytest.approx(1.6)
     assert registry.get_sample_value("limits_near_cap_total", labels) == 1
     assert "t used 80% of max_bytes" in caplog.text
@@ -110,6 +114,38 @@ async def test_a_busy_workers_metrics_reach_the_others_without_a_scrape(tmp_path
                 await anyio.sleep(0.02)
             while registry.get_sample_value("limits_budget_in_use_bytes"):
                 await anyio.sleep(0.02)
+
+
+@pytest.mark.parametrize("threads", ["", "threading.Thread.start = no_more"])
+def test_no_count_is_lost_or_doubled_by_a_fork_an_exit_or_a_lack_of_threads(tmp_path, threads):
+    script = f"""
+import asyncio, os, threading
+from limits_middleware import LimitsMiddleware
+from tests.harness import Spy, call
+def no_more(thread):
+    raise RuntimeError("can't start new thread")
+{threads}
+async def serve():
+    for _ in range(200):
+        assert (await call(app, b"[]")).status == 200
+app = LimitsMiddleware(Spy(), metrics=True)
+asyncio.run(serve())
+os.wait() if os.fork() else asyncio.run(serve())
+"""
+    env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=env, check=True)
+    MultiProcessCollector(registry := CollectorRegistry(), tmp_path)
+    assert [*decisions(registry).values()] == [400]
+
+
+async def test_a_dry_run_judges_the_request_as_it_came():
+    async def editing(scope, receive, send):
+        scope["query_string"] += b"&q=added"
+        await spy(scope, receive, send)
+
+    spy, policy = Spy(), route(query={"q": Rule(max_bytes=3)}, mode="report")
+    await call(LimitsMiddleware(editing, policy), [b"[", b"]"], request="POST /x?q=a")
+    assert spy.scope["limits"].would_refuse is None
 
 
 async def test_labels_and_the_log_stay_bounded_under_a_flood(caplog, monkeypatch):

@@ -43,6 +43,7 @@ async def _report_at_a_glance(
     """A dry run of a request that looks small. It gets a full inspection only if it needs one."""
     exchange: _Streamed | None = None
     has_passed = False
+    as_it_came = {"headers": scope["headers"][:], "query_string": scope.get("query_string", b"")}
 
     async def receive_glancing() -> Message:
         nonlocal exchange, has_passed
@@ -59,7 +60,7 @@ async def _report_at_a_glance(
             if has_passed := verdict is not None:
                 ticket.pass_now(verdict or NO_BODY)
                 return message
-        exchange = exchange or _Streamed(ticket, scope, receive, send)
+        exchange = exchange or _Streamed(ticket, {**scope, **as_it_came}, receive, send)
         return await exchange.receive_reported(message)
 
     try:

@@ -71,7 +71,7 @@ class Buffer:
     async def read(self) -> bytes:
         """The next piece, which is then forgotten."""
         while self._spool and not self._fetched and (start := self._read) < self._on_disk:
-            most = TRANSFER if self._lease.is_running else BLOCK  # then its cost covers the memory
+            most = TRANSFER if self._lease.covers(TRANSFER) else BLOCK
             fetched = await self._spool.read(start, min(start + most, self._on_disk))
             if start == self._read:  # else another task took it meanwhile
                 self._fetched = fetched

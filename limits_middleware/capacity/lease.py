@@ -121,9 +121,9 @@ class Lease:
 
     # While it runs.
 
-    @property
-    def is_running(self) -> bool:
-        return self._running is not None
+    def covers(self, size: int) -> bool:
+        """Whether it has taken a cost of at least that."""
+        return self._running is not None and self._cost >= size
 
     async def take_seat(self, route: str, settings: RouteSettings, cost: int) -> None:
         """Take a seat and the cost. It is 429 at once if the client has its most here already."""

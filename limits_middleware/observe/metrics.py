@@ -7,7 +7,7 @@ where another worker may be the one that is scraped, within a twentieth of a sec
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -60,11 +60,10 @@ class Metrics:
         self._lock = threading.RLock()
         self._admitted: dict[Route, _Admitted] = {}
         self._unwritten = 0
-        self._followers: WeakSet[_Follower] = WeakSet()
-        self._is_shared = bool(os.environ.get("PROMETHEUS_MULTIPROC_DIR"))
+        self._followers: list[_Follower] = []
+        self._is_shared = _is_multiprocess()
         self._written_until = 0.0
         self._timer: threading.Timer | None = None
-        registry.register(self)  # first, so that it is asked before the metrics themselves
         self._decisions = Counter(
             "limits_decisions", "Decisions, by route and limit.",
             ("route", "decision", "limit"), registry=registry,
@@ -93,6 +92,9 @@ class Metrics:
             Gauge(name, text, registry=registry, multiprocess_mode="livesum"): read
             for name, (text, read) in _GAUGES.items()
         }
+        # Each by itself, since a scrape may ask for only some.
+        for metric in (self._decisions, self._usage, self._seats, *self._gauges):
+            metric.collect = partial(self._collect, metric.collect)  # type: ignore[method-assign]
 
     def count(self, route: str, decision: str, limit: str) -> None:
         self._decisions.labels(route, decision, limit).inc()
@@ -121,13 +123,9 @@ class Metrics:
             self._write_soon()
         return near
 
-    def collect(self) -> Iterator[Any]:
-        """The registry calls this at each scrape."""
+    def _collect(self, collect: Callable[[], Any]) -> Any:
         self.write()
-        return iter(())
-
-    def describe(self) -> list[Any]:
-        return []
+        return collect()
 
     def write(self) -> None:
         with self._lock:
@@ -146,15 +144,24 @@ class Metrics:
                 follower.update()
 
     def _write_soon(self) -> None:
-        if self._timer is not None and self._timer.is_alive():
+        if self._timer is not None:
             return
-        if self._written_until < (now := monotonic()) + _WRITES_SAVED_UP * _WRITE_EVERY:
-            self._written_until = max(self._written_until, now) + _WRITE_EVERY
-            self.write()
-        else:
-            self._timer = threading.Timer(_DELAY, self._write_late)
-            self._timer.daemon = True
-            self._timer.start()
+        with self._lock:
+            if self._written_until < (now := monotonic()) + _WRITES_SAVED_UP * _WRITE_EVERY:
+                self._written_until = max(self._written_until, now) + _WRITE_EVERY
+                self.write()
+            elif self._timer is None:
+                # It is no daemon, so that a worker which exits waits for it.
+                self._timer = timer = threading.Timer(_DELAY, self._write_late)
+                timer.daemon = False
+                try:
+                    timer.start()
+                except RuntimeError:  # no more threads, or the interpreter is ending
+                    self._write_late()
+
+    def in_child(self) -> None:
+        """What the parent had gathered is the parent's to write."""
+        self._lock, self._timer, self._admitted = threading.RLock(), None, {}
 
     def _write_late(self) -> None:
         self._timer = None  # whatever changes from here on starts another
@@ -166,13 +173,11 @@ class Metrics:
     def store_changed(self, *, is_down: bool) -> None:
         self._store_down.inc(1 if is_down else -1)
 
-    def follow(self, capacity: Capacity) -> object:
-        """It does so for as long as the caller keeps what this returns."""
+    def follow(self, capacity: Capacity) -> None:
         capacity.counts_leases, follower = True, _Follower(self._gauges, self._seats, capacity)
-        self._followers.add(follower)
+        self._followers.append(follower)
         if self._is_shared:
             capacity.on_change = partial(self._changed, follower)
-        return follower
 
     def _changed(self, follower: "_Follower", capacity: Capacity) -> None:
         follower.has_served = True
@@ -219,8 +224,18 @@ class _Follower:
             self.update()
 
 
+def _is_multiprocess() -> bool:
+    return any(map(os.environ.get, ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir")))
+
+
+def _after_fork() -> None:
+    for metrics in _by_registry.values():
+        metrics.in_child()
+    _tell_followers(_Follower.in_child)
+
+
 def _tell_followers(event: Callable[[_Follower], None]) -> None:
-    if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+    if _is_multiprocess():
         for follower in _followers:
             event(follower)
 
@@ -229,7 +244,7 @@ _followers: WeakSet[_Follower] = WeakSet()
 if sys.platform != "win32":
     os.register_at_fork(
         before=partial(_tell_followers, _Follower.before_fork),
-        after_in_child=partial(_tell_followers, _Follower.in_child),
+        after_in_child=_after_fork,
     )
 
 

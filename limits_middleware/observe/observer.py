@@ -42,7 +42,7 @@ class Observer:
     def started(self, capacity: Capacity) -> None:
         _announce(capacity.settings.budget)
         if self.metrics is not None:
-            self._following = self.metrics.follow(capacity)
+            self.metrics.follow(capacity)
 
     def refused(
         self, route: Route, refusal: Refusal, scope: Scope, *, enforced: bool, cause: str = ""

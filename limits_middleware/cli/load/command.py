@@ -48,7 +48,7 @@ def run(options: Namespace) -> int:
     slow = [s for s in planner.scenarios if s.kind == "slow" and options.only in s.name]
     if not jobs and not slow:
         raise UsageError("this policy, with these options, gives no scenario to run.")
-    idle_rss, progress.jobs = rss and rss(), jobs
+    idle_rss, idle_probe, progress.jobs = rss and rss(), probe and (probe() or 0), jobs
     results = asyncio.run(runner.all(jobs, slow))
     print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
     outcomes = {result["outcome"] for result in results}
@@ -61,9 +61,10 @@ def run(options: Namespace) -> int:
         "passed": FAILED not in outcomes and HELD in outcomes,
         "scenarios": results,
         "not_run": len(jobs) + len(slow) - len(results),
-        "left_out": planner.left_out,
+        "left_out": [line for line in planner.left_out if options.only in line],
         "not_tried": [flag for flag, is_given in optional.items() if not is_given],
         "idle_rss": idle_rss,
+        "idle_probe_ms": idle_probe and round(1000 * idle_probe, 1),
         "peak_rss": max((r["peak_rss"] for r in results if r["peak_rss"]), default=None),
         "seconds": round(perf_counter() - started, 1),
     }
@@ -149,7 +150,7 @@ class _Progress:
     def show(self, done: int, job: Job) -> None:
         now, needed = perf_counter(), sum(job.least for job in self.jobs[done:])
         is_a_terminal = sys.stderr.isatty()
-        if now + needed > self._promised + 1:
+        if needed > 1 and now + needed > self._promised + 1:
             self._promised = now + 1.25 * needed + 2
             print("\r\x1b[K" if is_a_terminal else "", end="", file=sys.stderr)
             left = len(self.jobs) - done

@@ -13,10 +13,10 @@ Result: TypeAlias = dict[str, Any]
 """One scenario, as --json prints it."""
 
 HELD, FAILED, INCONCLUSIVE = "held", "failed", "inconclusive"
-NEEDS_A_SAMPLE = "the app rejects the request: give a valid one with --sample"
+NEEDS_A_SAMPLE = "the app rejects a legal payload: see what it said, and fit --sample or -H to that"
 _NEEDS_A_PATH = "the app has no such path: give a real one with --sample, or check the URL"
 _ADVICE = {
-    **dict.fromkeys((401, 403), "it was turned away before the guard: add credentials with -H"),
+    **dict.fromkeys((401, 403), "it was turned away: add credentials with -H"),
     **dict.fromkeys((404, 405, 301, 302, 307, 308), _NEEDS_A_PATH),
     429: "a quota or a seat refused it first: lower --concurrency, or raise those for the test",
     503: "the server was too busy to judge it: lower --concurrency",
@@ -52,7 +52,7 @@ def judge(scenario: Scenario, outcome: Outcome) -> Finding:
         return trouble
     if scenario.kind == "abandoned":
         return Finding(HELD)
-    if outcome.error == "run too short to tell":
+    if outcome.error == "not cut yet":
         return Finding(
             INCONCLUSIVE, f"a slow body needs a --duration of {scenario.patience + 5:.0f}"
         )
@@ -65,7 +65,7 @@ def judge(scenario: Scenario, outcome: Outcome) -> Finding:
         return (
             Finding(HELD) if is_cut else Finding(INCONCLUSIVE, "it was answered before it was read")
         )
-    if scenario.kind == "at cap":
+    if scenario.kind in ("at cap", "sample"):
         if expected and outcome.refusal and expected.detail.encode() in outcome.start:
             return Finding(FAILED, "a legal request was refused")
         return Finding(HELD) if outcome.is_success else Finding(INCONCLUSIVE, NEEDS_A_SAMPLE)
@@ -106,9 +106,14 @@ def result_of(
         "probe_ms": None,
         "probe_failures": 0,
         "peak_rss": None,
-        "note": "",
+        "note": _what_the_app_said(outcomes) if finding.why == NEEDS_A_SAMPLE else "",
     }
     return conclude(result, finding)
+
+
+def _what_the_app_said(outcomes: Sequence[Outcome]) -> str:
+    text = " ".join(outcomes[0].start[:160].decode(errors="replace").split()) if outcomes else ""
+    return text and "it said " + "".join(filter(str.isprintable, text))
 
 
 def conclude(result: Result, finding: Finding) -> Result:

@@ -108,7 +108,12 @@ class _Pair:
             # Without a guard, the server would keep all that we send in memory.
             outcome = await send(self._noisy, too_large, chunked=False, timeout=REQUEST_TIMEOUT)
             if status_of(outcome) != 413 and not (finding := trouble_with(outcome)):
-                return result_of(self.scenario, [outcome], Finding(FAILED, "got through"), "served")
+                return result_of(
+                    self.scenario,
+                    [outcome],
+                    Finding(FAILED, "got through: a body past max_body, so there is no guard"),
+                    "served",
+                )
         return result_of(self.scenario, [alone], finding, "served") if finding else None
 
     async def hoard(self, room: int, seconds: float) -> Result:

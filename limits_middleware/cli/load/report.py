@@ -7,6 +7,7 @@ from textwrap import fill
 from typing import Any
 
 from limits_middleware.cli.load.judging import FAILED, HELD, INCONCLUSIVE, Result
+from limits_middleware.refusal import format_amount
 
 _ORDER = (FAILED, INCONCLUSIVE, HELD)
 _MOST_REASONS = 4
@@ -33,7 +34,7 @@ def print_report(report: dict[str, Any], *, verbose: bool) -> None:
     for line in report["left_out"] if verbose else ():
         say(f"Left out: {line}")
     print()
-    for line in _summary(report):
+    for line in _summary(report, verbose=verbose):
         say(line)
 
 
@@ -41,9 +42,9 @@ def _print_scenario(result: Result, *, verbose: bool) -> None:
     name = result["scenario"].removeprefix(f"{result['route']}: ")
     answers = ", ".join(f"{answer} x{times:,}" for answer, times in result["answers"].items())
     verdict = f"FAILED: {result['failure']}" if result["failure"] else result["outcome"]
-    details = [result["note"], answers and f"got {answers}"]
+    details = [result["note"], answers and f"answers: {answers}"]
     if result["outcome"] == FAILED and result["failure"] == "got through":
-        details.insert(0, f"expected {result['expected']}")
+        details.insert(0, f"expected our {result['expected']}")
     say(f"{verdict}: {name} ({'; '.join(filter(None, details)) or 'not sent'})", 2)
     if verbose and result["latency_ms"]:
         sent, latency, probe = result["bytes_sent"], result["latency_ms"], result["probe_ms"]
@@ -62,7 +63,7 @@ def _counts(results: Sequence[Result]) -> str:
     return ", ".join(f"{counts[o]} {o.upper() if o == FAILED else o}" for o in _ORDER if counts[o])
 
 
-def _summary(report: dict[str, Any]) -> Iterator[str]:
+def _summary(report: dict[str, Any], *, verbose: bool) -> Iterator[str]:
     results = report["scenarios"]
     for key, label in (("failure", "FAILED"), ("advice", "inconclusive")):
         reasons = Counter(result[key] for result in results if result[key]).most_common()
@@ -71,20 +72,24 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
             yield f"{others} {label} for other reasons; --json has them."
     if report["not_run"]:
         yield f"The server stopped answering, so {report['not_run']} scenarios were not run."
-    if report["left_out"]:
+    if report["left_out"] and not verbose:
         yield f"{len(report['left_out'])} left out; --verbose lists them."
     if report["not_tried"]:
         yield f"Not tried: {', '.join(report['not_tried'])}."
     if probes := [result["probe_ms"]["max"] for result in results if result["probe_ms"]]:
         failures = sum(result["probe_failures"] for result in results)
-        yield f"The probe took {max(probes):,.0f} ms at worst, and failed {failures} times."
+        yield (
+            f"The probe: {report['idle_probe_ms']:,.0f} ms before, {max(probes):,.0f} ms at worst,"
+            f" {format_amount(failures, 'failures')}."
+        )
     if report["peak_rss"]:
         yield f"RSS: {size(report['idle_rss'])} before, {size(report['peak_rss'])} at the peak."
     requests = sum(sum(result["answers"].values()) for result in results)
     outcomes = {result["outcome"] for result in results}
     verdict = "all held" if outcomes == {HELD} else _counts(results)
     verdict += ". This says nothing about the guard" if outcomes == {INCONCLUSIVE} else ""
-    yield f"{len(results)} scenarios, {requests:,} requests, {report['seconds']:.0f} s: {verdict}."
+    counts = f"{format_amount(len(results), 'scenarios')}, {format_amount(requests, 'requests')}"
+    yield f"{counts}, {report['seconds']:.0f} s: {verdict}."
 
 
 def size(amount: float) -> str:

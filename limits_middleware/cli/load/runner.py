@@ -20,10 +20,10 @@ from limits_middleware.cli.load.judging import (
     result_of,
 )
 from limits_middleware.cli.load.payloads import size_of
+from limits_middleware.cli.load.report import size
 from limits_middleware.cli.load.scenario import Scenario
 from limits_middleware.cli.load.sockets import converse
 from limits_middleware.cli.load.watch import Sampler
-from limits_middleware.refusal import format_amount
 
 REQUEST_TIMEOUT = 60
 _SLOW_MARGIN = 3  # seconds past its deadline, after which a slow body counts as never cut
@@ -52,7 +52,10 @@ class Run:
     max_rss: int | None = None
 
     def job_for(self, scenario: Scenario) -> Job:
-        return Job(scenario.name, 2 * scenario.seconds, partial(self._repeat, scenario))
+        run = partial(self._repeat, scenario)
+        if scenario.kind == "sample":  # the app may store each, so there are no more than needed
+            return Job(scenario.name, scenario.seconds, lambda _: run(0), weight=0)
+        return Job(scenario.name, 2 * scenario.seconds, run)
 
     async def all(self, jobs: Sequence[Job], slow: Sequence[Scenario]) -> list[Result]:
         """Slow bodies wait in the background, while the jobs take turns."""
@@ -66,7 +69,7 @@ class Run:
             if results[-1]["failure"] in ("no server", "timeout"):
                 break  # it is down or stuck; more would only take longer
         results += await asyncio.gather(*waiting)
-        _doubt_the_abandoned(results)
+        _doubt_the_unopposed(results)
         return results
 
     async def _watched(self, job: Job, seconds: float) -> Result:
@@ -74,14 +77,16 @@ class Run:
             result = await job.run(seconds)
         times, peak = percentiles(probe.samples), max(rss.samples, default=None)
         result |= {"probe_ms": times, "probe_failures": probe.failures, "peak_rss": peak}
-        why = ""
+        why = figure = ""
         if self.max_probe_ms is not None and probe.failures:
-            why = "the probe failed"
+            why, figure = "the probe failed", f"{probe.failures} times"
         elif self.max_probe_ms is not None and times and times["max"] > self.max_probe_ms:
-            why = f"the probe took {times['max']:,.0f} ms, past --max-probe-ms"
+            why, figure = "the probe was past --max-probe-ms", f"{times['max']:,.0f} ms"
         elif self.max_rss is not None and peak and peak > self.max_rss:
-            why = f"RSS reached {format_amount(int(peak) >> 20 << 20, 'bytes')}, past --max-rss"
-        return conclude(result, Finding(FAILED, why)) if why and not result["failure"] else result
+            why, figure = "the RSS was past --max-rss", size(peak)
+        if why and not result["failure"]:
+            conclude(result, Finding(FAILED, why))["note"] = figure
+        return result
 
     async def _repeat(self, scenario: Scenario, seconds: float) -> Result:
         """Once with a declared length and once chunked; then for as long as there is time."""
@@ -114,19 +119,14 @@ class Run:
         outcomes = await asyncio.gather(*sends)
         for outcome in outcomes:
             if outcome.error == "timeout":
-                outcome.error = "never cut" if timeout == needed else "run too short to tell"
+                outcome.error = "never cut" if timeout == needed else "not cut yet"
         return result_of(scenario, outcomes)
 
 
-def _doubt_the_abandoned(results: Sequence[Result]) -> None:
-    """It gets no answer. So it shows something only where other payloads have met the guard."""
-    met = {r["route"] for r in results if r["outcome"] == HELD and r["expected"][0].isdigit()}
-    advice = {r["route"]: r["advice"] for r in results if r["advice"]}
-    for result in results:
-        if (
-            result["expected"] == "left"
-            and result["outcome"] == HELD
-            and result["route"] not in met
-        ):
-            why = advice.get(result["route"], "nothing else on its route has met the guard")
-            conclude(result, Finding(INCONCLUSIVE, why))
+def _doubt_the_unopposed(results: Sequence[Result]) -> None:
+    """An app with no guard also takes a legal payload, and also lets a client leave."""
+    if not any(r["outcome"] == HELD and r["expected"] not in ("left", "admitted") for r in results):
+        for result in results:
+            if result["outcome"] == HELD and "goodput" not in result:
+                why = "no oversized payload was refused, so this shows no guard"
+                conclude(result, Finding(INCONCLUSIVE, why))

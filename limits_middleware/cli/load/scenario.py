@@ -18,7 +18,7 @@ class Scenario:
     query: str = ""
     content_type: bytes = b"application/json"
     encoding: bytes = b""
-    kind: Literal["oversized", "at cap", "slow", "abandoned", "stalled"] = "oversized"
+    kind: Literal["oversized", "at cap", "sample", "slow", "abandoned", "stalled"] = "oversized"
     expected: Refusal | None = None
     """For one at a cap, the refusal that it must not get."""
     patience: float = 0  # for a slow body: the seconds after which it should be cut

@@ -83,6 +83,11 @@ class Planner:
             }  # a valid request says more than a made-up one
         if sample.method != "WS":
             self.ordinary.append(Ordinary(route, self._build.ordinary(), is_given))
+        if is_given and sample.method != "WS":
+            itself = replace(
+                self._build.ordinary(), name=f"{name}: the sample itself", kind="sample"
+            )
+            self.scenarios.append(itself)
         self._add_route(route)
 
     def _add_route(self, route: Route) -> None:
@@ -140,6 +145,10 @@ class Planner:
                 self._add("gzip bomb", "max_body", zipped)
             if is_http:
                 self._add_unfinished()
+        else:  # one payload shows that this route has those settings too
+            self._add_cap(
+                "max_body", "max_body", settings.max_body, self._build.for_settings()["max_body"]
+            )
         room = min(settings.max_body, _LARGEST_BOMB // 8) * 7 // 8  # what a whole-body cap lets in
         for option, value, name in (
             ("max_bytes", string(room), "a huge string"),
@@ -213,4 +222,8 @@ class Planner:
         """The one that was inspected last. A server must inspect it too, and it must be sent."""
         sent = size_of(scenario.body) if self._build.format.is_rpc else self._read
         seconds = _PER_REQUEST + self._seconds + sent / _BYTES_A_SECOND
-        self.scenarios.append(replace(scenario, seconds=seconds, **changes))
+        kept = replace(scenario, seconds=seconds, **changes)
+        is_unanswered = (
+            kept.method == "WS" and kept.kind == "at cap" and not self._build.format.is_rpc
+        )
+        self.scenarios.append(replace(kept, seconds=seconds + is_unanswered / 2))
