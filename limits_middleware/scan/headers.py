@@ -9,6 +9,7 @@ from limits_middleware.rules.amounts import UNLIMITED
 RawHeaders: TypeAlias = Iterable[tuple[bytes, bytes]]
 
 MULTIPART, URLENCODED = b"multipart/form-data", b"application/x-www-form-urlencoded"
+JSON = b"application/json"
 _MAX_DIGITS = 18  # of a length that is below UNLIMITED
 _DESCRIBING = frozenset((b"content-length", b"content-type", b"content-encoding"))
 _ONLY_UTF8_PARAMETER = re.compile(rb"[^;]*+(?:; ?charset=utf-8)?", re.IGNORECASE)
@@ -60,7 +61,7 @@ def declares_little(headers: list[tuple[bytes, bytes]], size: int, /) -> bool:
         if name == b"content-length":
             if len(value) > _MAX_DIGITS or not value.isdigit() or int(value) > size:
                 return False
-        elif name == b"content-encoding" or not _is_plain_type(value.lower()):
+        elif name == b"content-encoding" or not (value == JSON or _is_plain_type(value.lower())):
             return False
     return True
 
