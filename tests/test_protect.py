@@ -217,7 +217,12 @@ def test_what_cannot_be_derived_is_said_and_the_rest_still_is():
         pass
 
     with pytest.warns(UserWarning) as caught:
-        assert TestClient(app).post("/any", content="plain").status_code == 200
+        assert (
+            TestClient(app)
+            .post("/any", content="plain", headers={"content-type": "text/plain"})
+            .status_code
+            == 200
+        )
         assert TestClient(app).post("/notes", json={"title": "large"}).status_code == 413
     said = " ".join(str(warning.message) for warning in caught)
     for words in ("/odd has no schema", "header parameter 'name'", "is no string", "keys of [*]"):

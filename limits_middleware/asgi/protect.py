@@ -98,7 +98,11 @@ class Protection:
         kinds: list[Any] = [middleware.cls for middleware in given]
         is_cors = [isinstance(kind, type) and issubclass(kind, CORSMiddleware) for kind in kinds]
         place = max((index + 1 for index, found in enumerate(is_cors) if found), default=0)
-        self.app.user_middleware = [*given[:place], Middleware(_Starting, self), *given[place:]]
+        self.app.user_middleware = [
+            *given[:place],
+            Middleware(_Starting, protection=self),
+            *given[place:],
+        ]
         try:
             return build()
         finally:
