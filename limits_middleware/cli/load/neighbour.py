@@ -35,7 +35,7 @@ from limits_middleware.rules.options import ProcessSettings
 _MOST_CONNECTIONS, _MOST_BUSY = 900, 200
 _LARGEST_UPLOAD = 64 * MIB
 _BYTES_A_SECOND = 400e6
-_SETTLING, _STUCK, _BUSY_FOR = 0.2, 1.0, 2.0  # seconds
+_SETTLING, _PATIENCE, _BUSY_FOR = 0.2, 3.0, 2.0  # seconds
 _TOO_MUCH_ROOM = "there is more room than it can fill: test with a smaller max_spool and budget"
 _SAME_CLIENT = "it can't pass for a second client here: give --polite-header"
 
@@ -72,7 +72,9 @@ def neighbour_jobs(
     if best := max(held, key=fitness, default=None):
         pair = _Pair(noisy, polite, best, process, "a neighbour that stalls its uploads")
         if fitness(best)[0]:
-            yield Job(pair.scenario.name, 2 + room / _BYTES_A_SECOND, partial(pair.hoard, room), 0)
+            waiting = 0 if process.max_spool else best.route.settings.max_wait
+            seconds = 2 + room / _BYTES_A_SECOND + waiting
+            yield Job(pair.scenario.name, seconds, partial(pair.hoard, room), 0)
         else:
             yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_MUCH_ROOM), 0)
     for one in (one for one in held if one.is_sample):
@@ -122,15 +124,8 @@ class _Pair:
         if result := await self._rehearse(self._polite):
             return result
         try:
-            # Smaller uploads take what the large ones have left.
-            small = min(
-                self._largest, max(self._polite_size // 2, self._process.spool_after + 2 * TRICKLED)
-            )
-            most = room + room // 8 + 4 * self._largest
-            if not (
-                await self._fill(self._largest, most, 0)
-                and await self._fill(small, 3 * self._largest + 8 * small, _SETTLING / 4)
-            ):
+            fill = self._fill_disk if self._process.max_spool else self._fill_memory
+            if not await fill(room):
                 return await self.give_up(_TOO_MUCH_ROOM)
             stalled = sum(not task.done() for task in self._tasks)
             answers = [await self._ask(self._polite)]
@@ -140,23 +135,47 @@ class _Pair:
         finally:
             await self._stop()
 
-    async def _fill(self, size: int, most: int, pause: float) -> bool:
-        """Add stalled uploads until one is refused, or gets stuck. False if that never happens."""
+    async def _fill_disk(self, room: int) -> bool:
+        """A full disk refuses at once. Smaller uploads then take what the large ones have left."""
+        large = self._largest
+        small = min(large, max(self._polite_size // 2, self._process.spool_after + 2 * TRICKLED))
+        return await self._fill(large, room + room // 8 + 4 * large) and await self._fill(
+            small, 3 * large + 8 * small, pause=_SETTLING / 4
+        )
+
+    async def _fill_memory(self, room: int) -> bool:
+        """Without a disk an upload waits for room, which the sockets' buffers hide until its 503.
+
+        It then gives back what it had, so each is smaller than the polite client's request.
+        """
+        small, max_wait = self._polite_size // 2, self._ordinary.route.settings.max_wait
+        return await self._fill(small, room + 8 * small, pause=_SETTLING / 4, wait=max_wait)
+
+    async def _fill(self, size: int, most: int, pause: float = 0, wait: float = 0) -> bool:
+        """Add stalled uploads until one is refused. False if none is, even after ``wait``."""
         upload, first = replace(self._ordinary.of_size(size), kind="stalled"), len(self._tasks)
         for _ in range(min(most // size + 1, _MOST_CONNECTIONS - first)):
-            outcome, moved = Outcome(chunked=False), perf_counter()
-            sending = send(self._noisy, upload, chunked=False, timeout=TRICKLED, outcome=outcome)
-            self._tasks.append(task := asyncio.create_task(sending))
-            while (sent := outcome.sent) < size - TRICKLED and not task.done():
-                await asyncio.sleep(0.002)
-                moved = perf_counter() if outcome.sent > sent else moved
-                if perf_counter() - moved > _STUCK:
-                    return True
+            is_stuck = not await self._stall(upload, size)
             await asyncio.sleep(pause)
-            if self._has_been_refused(first):
+            if is_stuck or self._has_been_refused(first):
                 break
+        end = perf_counter() + wait + _PATIENCE
+        while not self._has_been_refused(first) and perf_counter() < end:
+            await asyncio.sleep(0.01)
         await asyncio.sleep(_SETTLING)
         return self._has_been_refused(first)
+
+    async def _stall(self, upload: Scenario, size: int) -> bool:
+        """Send all but its end. False if the server stops reading it."""
+        outcome, moved = Outcome(chunked=False), perf_counter()
+        sending = send(self._noisy, upload, chunked=False, timeout=TRICKLED, outcome=outcome)
+        self._tasks.append(task := asyncio.create_task(sending))
+        while (sent := outcome.sent) < size - TRICKLED and not task.done():
+            await asyncio.sleep(0.002)
+            moved = perf_counter() if outcome.sent > sent else moved
+            if perf_counter() - moved > _PATIENCE:
+                return False
+        return True
 
     def _has_been_refused(self, first: int) -> bool:
         return any(
