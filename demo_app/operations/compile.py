@@ -99,14 +99,14 @@ def compile_context(context: Context, given: CompileContext) -> Result:
     texts = read_files(context, paths, "MAX_INGEST_FILE_BYTES")
     pieces = []
     for at, fragment in zip(pointers, given.fragments, strict=True):
-        text = texts.get(at, fragment.content or "")
-        pieces.append(as_source(text, fragment.metadata, fragment.media, given.where))
+        utf8 = texts.get(at) or (fragment.content or "").encode()
+        pieces.append(as_source(utf8, fragment.metadata, fragment.media, given.where))
     return fill(context, given, pieces, [fragment.priority for fragment in given.fragments])
 
 
-def as_source(text: str, metadata: Result | None, media: Media | None, workspace: str) -> Source:
+def as_source(utf8: bytes, metadata: Result | None, media: Media | None, workspace: str) -> Source:
     mime, data = (media.mime, media.bytes_b64) if media else (None, None)
-    return Source(text, metadata or {}, mime, data, workspace)
+    return Source(utf8, metadata or {}, mime, data, workspace)
 
 
 class Retrieve(InWorkspace):
@@ -122,18 +122,19 @@ def retrieve_source(context: Context, given: Retrieve) -> Result:
     with context.database.read() as db:
         source = sources.get(db, given.handle, with_media=not given.offset)
         if source is None and (fact := facts.get(db, given.handle)):
-            source = Source(fact["content"], fact["metadata"])
+            source = Source(fact["content"].encode(), fact["metadata"])
         is_there = given.workspace in (None, graph.workspace_of(db, given.handle))
     if source is None or not is_there:
         raise Problem(404, "handle: no source or fact has it.")
-    if given.offset > len(source.text):
-        raise Problem(422, f"offset: the text has only {len(source.text)} chars.")
+    text = source.text
+    if given.offset > len(text):
+        raise Problem(422, f"offset: the text has only {len(text)} chars.")
     end = given.offset + context.limits["MAX_SOURCE_CHUNK_CHARS"]
     media = {"media": {"mime": source.mime, "bytes_b64": source.bytes_b64}} if source.mime else {}
     return {
-        "text": source.text[given.offset : end],
-        "total_chars": len(source.text),
-        "next_offset": end if end < len(source.text) else None,
+        "text": text[given.offset : end],
+        "total_chars": len(text),
+        "next_offset": end if end < len(text) else None,
         "metadata": source.metadata,
         **media,
     }

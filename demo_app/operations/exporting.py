@@ -1,13 +1,14 @@
 """The whole store as JSON Lines, and the records of that format as an import reads them."""
 
+from base64 import b64encode
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Base64Str, Field, model_validator
 
 from demo_app.operations.base import NAME, Context, InWorkspace, Metadata, Text, Words
-from demo_app.operations.compile import MEDIA_BYTES, Media
+from demo_app.operations.compile import Media
 from demo_app.operations.remember import RELATION, Relate, Remember, relate, remember
 from demo_app.store import records
 from limits_middleware import Rule, limits
@@ -20,7 +21,8 @@ RECORD_RULES = {
     "to_entity": RELATION,
     "media.mime": NAME,
     "text": Rule(max_bytes=limits.MAX_FRAGMENT_BYTES),
-    "media.bytes_b64": MEDIA_BYTES,
+    "text_b64": Rule(max_decoded_bytes=limits.MAX_FRAGMENT_BYTES),
+    "media.bytes_b64": Rule(max_bytes=limits.MAX_MEDIA_BYTES),
 }
 _CHUNK_BYTES = 2**18
 
@@ -44,9 +46,20 @@ class LinkRecord(Relate):
 
 class SourceRecord(Dated):
     type: Literal["source"]
-    text: Text
+    text: Text = ""
+    text_b64: Base64Str = ""
     metadata: Metadata | None = None
     media: Media | None = None
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if len(self.model_fields_set & {"text", "text_b64"}) != 1:
+            raise ValueError("give either text or text_b64")
+        return self
+
+    @property
+    def utf8(self) -> bytes:
+        return (self.text or self.text_b64).encode()
 
 
 def export(context: Context) -> Iterator[bytes]:
@@ -58,7 +71,15 @@ def export(context: Context) -> Iterator[bytes]:
             chunk, has_more = bytearray(), False
             with context.database.read() as db:
                 for position, record in read(db, position):  # noqa: B007, B020
-                    chunk += orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+                    chunk += _line(record, context.limits["MAX_JSONL_LINE_BYTES"]) + b"\n"
                     if has_more := len(chunk) >= _CHUNK_BYTES:
                         break
             yield bytes(chunk)
+
+
+def _line(record: dict[str, Any], most_bytes: int) -> bytes:
+    """JSON writes a control character in six bytes, which could make a line too long to import."""
+    if len(line := orjson.dumps(record)) <= most_bytes or "text" not in record:
+        return line
+    record["text_b64"] = b64encode(record.pop("text").encode()).decode()
+    return orjson.dumps(record)

@@ -39,11 +39,10 @@ def fill(
     """
     expires_at = context.expiry(given.ttl_seconds)
     words, truncated = terms(given.query, context.limits["MAX_QUERY_TERMS"])
-    shown = [_shown(piece) for piece in pieces]
-    tokens = [-(-(len(text) + len(_SEPARATOR)) // _CHARS_PER_TOKEN) for text in shown]
-    first: dict[tuple[str, str | None], int] = {}
+    tokens = [-(-(len(_shown(piece)) + len(_SEPARATOR)) // _CHARS_PER_TOKEN) for piece in pieces]
+    first: dict[tuple[bytes, str | None], int] = {}
     originals = [
-        i if i in repeatable else first.setdefault((p.text, p.bytes_b64), i)
+        i if i in repeatable else first.setdefault((p.utf8, p.bytes_b64), i)
         for i, p in enumerate(pieces)
     ]
     priority = dict.fromkeys(originals, float("-inf"))
@@ -67,7 +66,7 @@ def fill(
                 sources.put(db, piece, time.time(), expires_at)
     used = given.token_budget - room
     result = {
-        "content": _SEPARATOR.join(shown[index] for index in sorted(included)),
+        "content": _SEPARATOR.join(_shown(pieces[index]) for index in sorted(included)),
         "insights": {
             "tokens_in": sum(tokens),
             "tokens_out": used,
@@ -101,4 +100,4 @@ def _table_of_contents(stored: Mapping[int, Source], workspace: str) -> Source:
         f"{index} {piece.handle} {' '.join(_shown(piece)[:_PREVIEW_CHARS].split())}"
         for index, piece in stored.items()
     )
-    return Source("\n".join(lines), workspace=workspace)
+    return Source("\n".join(lines).encode(), workspace=workspace)

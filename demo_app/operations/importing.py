@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from demo_app.errors import Problem
 from demo_app.operations.base import Context, Result, parse
-from demo_app.operations.compile import as_source
+from demo_app.operations.compile import MEDIA_BYTES, Media, as_source
 from demo_app.operations.exporting import VERSION, Dated, FactRecord, LinkRecord, SourceRecord
 from demo_app.operations.remember import as_fact, put, queue_for_worker, require_node
 from demo_app.store import graph, sources
 from demo_app.store.database import Connection
-from limits_middleware import Batch, LimitExceeded
+from limits_middleware import Batch, LimitExceeded, Policy, RoutePolicy
 
 
 class _Record(NamedTuple):
@@ -30,6 +30,8 @@ class Import:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        route = RoutePolicy("POST /", fields={"media": MEDIA_BYTES}, max_body=None)
+        self._images = Policy([route], limits=context.limits)
         self._skipped: list[tuple[int, str]] = []
         self._counts = Counter[str]()
         self._skipped_count = self._next_offset = 0
@@ -74,12 +76,18 @@ class Import:
                 return "links", partial(_put_link, parse(LinkRecord, event))
             case {"type": "source"}:
                 kept = parse(SourceRecord, event)
-                source = as_source(kept.text, kept.metadata, kept.media, kept.where)
+                self._check_image(kept.media)
+                source = as_source(kept.utf8, kept.metadata, kept.media, kept.where)
                 return "sources", partial(sources.put, source=source, **self._times(kept, None))
         given = parse(FactRecord, event)
         fact = as_fact(self._context, given)
         times: dict[str, Any] = self._times(given, fact.expires_at)
         return "imported", partial(put, fact=fact._replace(**times), links=given.links)
+
+    def _check_image(self, media: Media | None) -> None:
+        """Here, and not by a rule, since an older store may have one that is too large now."""
+        if media is not None:
+            self._images.check("POST /", {"media": media.bytes_b64})
 
     def _times(self, given: Dated, expires_at: float | None) -> dict[str, Any]:
         def seconds(moment: datetime | None) -> float | None:

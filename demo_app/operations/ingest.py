@@ -17,8 +17,8 @@ from limits_middleware import Refusal
 _READ_SIZE = 2**20
 
 
-def read_files(context: Context, paths: Mapping[str, str], cap: str) -> dict[str, str]:
-    """The text of each path, by its pointer. A file over ``cap`` is refused, never cut."""
+def read_files(context: Context, paths: Mapping[str, str], cap: str) -> dict[str, bytes]:
+    """The UTF-8 of each path, by its pointer. A file over ``cap`` is refused, never cut."""
     with ExitStack() as stack:
         files = {at: stack.enter_context(_open(context, path, at)) for at, path in paths.items()}
         _check_sizes(
@@ -29,7 +29,7 @@ def read_files(context: Context, paths: Mapping[str, str], cap: str) -> dict[str
             contents[at] = file.read(context.limits[cap] + 1)
             # Again by what was read, since a file can grow.
             _check_sizes(context, {at: len(data) for at, data in contents.items()}, cap)
-    return {at: _decode(contents.pop(at), at) for at in paths}
+    return {at: _decode(contents.pop(at), at).encode() for at in paths}
 
 
 class Lines(NamedTuple):

@@ -52,7 +52,7 @@ def compile_transcript(context: Context, given: CompileTranscript) -> Result:
     segments = _segments(context, text.removeprefix("\ufeff").replace("\r\n", "\n"))
     del text
     context.require(len(segments), "MAX_FRAGMENTS", "/path" if given.path else "/transcript")
-    pieces = [Source(segment.decode(), workspace=given.where) for segment in segments]
+    pieces = [Source(segment, workspace=given.where) for segment in segments]
     last = len(pieces) - 1
     repeatable = {last} | {i for i, part in enumerate(segments) if len(part) <= _SHORT_TURN}
     priorities = [index == last for index in range(len(pieces))]
@@ -65,7 +65,8 @@ def _read(context: Context, given: CompileTranscript) -> tuple[str, Result]:
     if given.path is None:
         return given.transcript or "", {}
     if given.offset is None:
-        return read_files(context, {"/path": given.path}, "MAX_TRANSCRIPT_BYTES")["/path"], {}
+        [data] = read_files(context, {"/path": given.path}, "MAX_TRANSCRIPT_BYTES").values()
+        return data.decode(), {}
     batch = read_lines(context, given.path, given.offset)
     listed = _SKIPS_IN_BRIEF if given.brief else context.limits["MAX_IMPORT_SKIPS"]
     return batch.text, {

@@ -15,22 +15,27 @@ _PREVIEW_CHARS = 80
 
 @dataclass(frozen=True)
 class Source:
-    text: str
+    utf8: bytes
+    """As a str, one emoji would make all of it four bytes a character."""
     metadata: dict[str, Any] = field(default_factory=dict)
     mime: str | None = None
     bytes_b64: str | None = None
     workspace: str = DEFAULT_WORKSPACE
 
+    @property
+    def text(self) -> str:
+        return self.utf8.decode()
+
     @cached_property
     def handle(self) -> str:
-        parts = (self.text, canonical(self.metadata), self.mime or "", self.bytes_b64 or "")
+        parts = (self.utf8, canonical(self.metadata), self.mime or "", self.bytes_b64 or "")
         return make_id("s_", *parts, workspace=self.workspace)
 
 
 def put(db: Connection, source: Source, stored_at: float | None, expires_at: float | None) -> None:
     """Stored again, it lives for the longer time, as someone may still count on the first."""
     metadata, media = canonical(source.metadata), source.bytes_b64
-    size = len(f"{source.text}{source.mime or ''}".encode()) + len(metadata) + len(media or "")
+    size = len(source.utf8) + len((source.mime or "").encode()) + len(metadata) + len(media or "")
     small = (
         source.handle,
         source.workspace,
@@ -68,7 +73,7 @@ def summary(db: Connection, handle: str) -> dict[str, Any]:
 def get(db: Connection, handle: str, *, with_media: bool) -> Source | None:
     columns = "text, metadata, mime, bytes_b64" if with_media else "text, metadata"
     row = db.execute(f"SELECT {columns} FROM sources WHERE handle = ?", (handle,)).fetchone()
-    return None if row is None else Source(row[0], orjson.loads(row[1]), *row[2:])
+    return None if row is None else Source(row[0].encode(), orjson.loads(row[1]), *row[2:])
 
 
 def delete(db: Connection, handle: str) -> bool:

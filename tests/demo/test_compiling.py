@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import random
+import tracemalloc
 
 import pytest
 
@@ -148,3 +149,15 @@ def test_missing_and_forbidden_paths_get_the_same_answer(memory, tmp_path):
     assert failure(read, path="wide") == (422, "fragments.0.path: the file is not UTF-8 text.")
     with Memory(tmp_path / "other.db") as rootless:
         assert "--ingest-root" in failure(rootless.compile_transcript, **ASK, path=str(secret))[1]
+
+
+def test_an_emoji_does_not_widen_all_the_files_of_a_call(memory, tmp_path):
+    for number in range(16):
+        (tmp_path / "root" / str(number)).write_text(f"🙂{number} " + "word " * 200_000, "utf-8")
+    fragments = [{"path": str(number)} for number in range(16)]
+    tracemalloc.start()
+    try:
+        memory.compile_context(query="q", token_budget=9, fragments=fragments)
+        assert tracemalloc.get_traced_memory()[1] < 3 * 16 * 2**20
+    finally:
+        tracemalloc.stop()

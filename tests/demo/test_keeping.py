@@ -1,5 +1,7 @@
 """Exports, backups, and stores that an earlier release wrote."""
 
+import base64
+import io
 import json
 import shutil
 import sqlite3
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from PIL import Image
 from starlette.testclient import TestClient
 
 from benchmarks.servers import demo, running
@@ -125,6 +128,31 @@ def test_an_import_restores_an_export(open_memory):
         assert limits.MAX_EXPORTS in [
             row["value"] for row in copy.policy.inventory() if row["route"] == "GET /export"
         ]
+
+
+def test_the_largest_source_fits_on_a_line_that_an_import_takes(open_memory):
+    memory, copy = open_memory(), open_memory("copy.db")
+    media = {"mime": "a/b", "bytes_b64": "A" * limits.MAX_MEDIA_BYTES}
+    fragment = {"content": "\x1b" * limits.MAX_FRAGMENT_BYTES, "media": media}
+    memory.compile_context(query="q", token_budget=0, fragments=[fragment])
+    with TestClient(create_app(memory)) as old, TestClient(create_app(copy)) as new:
+        assert new.post("/import", content=old.get("/export").content).json()["sources"] == 1
+        assert copy.list_sources() == memory.list_sources()
+        odd = [{"text_b64": "/w=="}, {"text_b64": "A"}, {}, {"text": "a", "text_b64": "YQ=="}]
+        lines = (json.dumps({"type": "source", **record}) for record in odd)
+        assert new.post("/import", content="\n".join(lines)).json()["skipped_count"] == 4
+
+
+def test_an_image_that_is_too_large_now_does_not_stop_the_rest_of_an_import(open_memory):
+    memory, copy = open_memory(), open_memory("copy.db", MAX_MEDIA_PIXELS=100)
+    for width in (11, 10):
+        Image.new("L", (width, 10)).save(png := io.BytesIO(), "PNG")
+        media = {"mime": "image/png", "bytes_b64": base64.b64encode(png.getvalue()).decode()}
+        memory.compile_context(query="q", token_budget=0, fragments=[{"media": media}])
+    with TestClient(create_app(memory)) as old, TestClient(create_app(copy)) as new:
+        result = new.post("/import", content=old.get("/export").content).json()
+    [skipped] = result["skipped"]
+    assert (result["sources"], "MAX_MEDIA_PIXELS" in skipped["reason"]) == (1, True)
 
 
 def test_a_backup_of_a_live_store_has_everything_and_is_private(tmp_path):
