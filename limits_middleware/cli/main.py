@@ -6,10 +6,14 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import TypeAlias
 
 from limits_middleware.cli.common import USAGE, UsageError, require_extra
 from limits_middleware.rules.amounts import parse_amount
 from limits_middleware.rules.errors import PolicyError
+
+Add: TypeAlias = Callable[..., object]
+"""A subcommand's ``add_argument``."""
 
 _MAX_CONCURRENCY, _MAX_DURATION, _MAX_RATE = 1000, 3600, 5000
 
@@ -45,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, example: str, module: str = "") -> Callable[..., object]:
+    def command(name: str, summary: str, example: str, module: str = "") -> Add:
         epilog = f"Example: limits-middleware {name} {example}"
         sub = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
@@ -56,26 +60,18 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         "check", "say what a policy makes of one request", 'limits.toml "POST /notes" note.json'
     )
-    add("policy", metavar="POLICY", help="a TOML file")
+    _add_policy(add)
     add("request", metavar="REQUEST", help="such as 'POST /notes' or 'GET /search?limit=500'")
     add("file", metavar="FILE", nargs="?", help="the body; - reads standard input")
     _add_header(add, "Content-Encoding: gzip")
-    add("--json", action="store_true", help="print JSON")
+    _add_json(add)
 
     add = command("inventory", "list each limit in force", "limits.toml")
-    add("policy", metavar="POLICY", help="a TOML file")
+    _add_policy(add)
     add("--all", action="store_true", help="also list the named limits that no route uses")
-    add("--json", action="store_true", help="print JSON")
+    _add_json(add)
 
-    def add_source(add: Callable[..., object]) -> None:
-        add(
-            "source",
-            metavar="SOURCE",
-            help="module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file (JSON, YAML)",
-        )
-        add("--prefix", metavar="PATH", help="where its paths are served, such as /api")
-
-    add_source(
+    _add_source(
         command("derive", "print a policy from an app's own schemas", "main:app > limits.toml")
     )
 
@@ -85,9 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         "audit", "list fields without a bound, and rules that match nothing", "limits.toml main:app"
     )
-    add("policy", metavar="POLICY", help="a TOML file")
-    add_source(add)
-    add("--json", action="store_true", help="print JSON")
+    _add_policy(add)
+    _add_source(add)
+    _add_json(add)
 
     add = command(
         "serve", "run an ASGI app behind the guard, on uvicorn", "main:app --policy limits.toml"
@@ -118,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_load_arguments(add: Callable[..., object]) -> None:
+def _add_load_arguments(add: Add) -> None:
     add(
         "url",
         metavar="URL",
@@ -195,10 +191,27 @@ def _add_load_arguments(add: Callable[..., object]) -> None:
         help="allow a host other than loopback: one that is yours to test",
     )
     add("-v", "--verbose", action="store_true", help="list every scenario, with its figures")
+    _add_json(add)
+
+
+def _add_policy(add: Add) -> None:
+    add("policy", metavar="POLICY", help="a TOML file")
+
+
+def _add_json(add: Add) -> None:
     add("--json", action="store_true", help="print JSON")
 
 
-def _add_header(add: Callable[..., object], example: str) -> None:
+def _add_source(add: Add) -> None:
+    add(
+        "source",
+        metavar="SOURCE",
+        help="module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file (JSON, YAML)",
+    )
+    add("--prefix", metavar="PATH", help="where its paths are served, such as /api")
+
+
+def _add_header(add: Add, example: str) -> None:
     add(
         "-H",
         "--header",
