@@ -107,8 +107,11 @@ class Plan:
         self.root = json.roots.get(None, FREE)
         self.new_scanner, self.spans, cost, lines = prepare(json)
         # These two know nothing of what is judged after the scan, in Python.
-        self.lines = lines if settings.max_key_copies == UNLIMITED else None
-        is_all = self.lines and format.plain_json and settings.cost_factor == 1 and not json.costs
+        counts_copies = settings.max_key_copies < UNLIMITED
+        self.lines = None if counts_copies else lines
+        is_all = (
+            format.plain_json and settings.cost_factor == 1 and not (counts_copies or json.costs)
+        )
         self.whole_cost = cost if is_all and not any(node.watched for node in json.nodes) else None
         self.blank_tally = json.new_tally()
         self.glance_size = min(int(settings.max_body), STEP_BYTES) if format.glance else 0

@@ -29,17 +29,21 @@ NewScanner: TypeAlias = "Callable[[array[int], int], Scanner]"
 
 
 class Prepared(NamedTuple):
-    """A table, ready to scan with. The last two save time, and only the compiled one has them."""
+    """A table, ready to scan with. Only the compiled scanner has ``lines``."""
 
     new_scanner: NewScanner
     spans: "Callable[[array[int], int, bytes, int], list[int] | None]"
-    cost: Callable[[int, bytes], int | None] | None = None
+    cost: Callable[[int, bytes], int | None]
     lines: Callable[..., tuple[int, int, int, int, int]] | None = None
 
 
 def prepare_python(table: Table) -> Prepared:
     program = exact.Program(table)
-    return Prepared(partial(python.Scanner, program), partial(whole.spans, program))
+    return Prepared(
+        partial(python.Scanner, program),
+        partial(whole.spans, program),
+        partial(whole.cost, program),
+    )
 
 
 def prepare_c(table: Table, *, vectors: int | None = None) -> Prepared:

@@ -36,6 +36,7 @@ class Program:
 
     def __init__(self, table: Table) -> None:
         self.nodes, self.maxima, self.key_room = table.nodes, table.maxima, table.key_room
+        self.blank_tally = table.new_tally()
         self.plain_key = min(self.key_room, self.maxima[KEY])
         # For each node, the kinds of value that need nothing done where they start or end,
         self.quiet = [

@@ -3,10 +3,17 @@
 from array import array
 
 from limits_middleware.rules.table import FREE
+from limits_middleware.scan.cost import json_cost
 from limits_middleware.scan.json import exact, python
 from limits_middleware.scan.json.events import CLOSE, OPEN
 
 MOST_SPANS = 64
+
+
+def cost(program: exact.Program, node: int, body: bytes, /) -> int | None:
+    """None means that the document doesn't pass, or has a watched value."""
+    scanner = python.Scanner(program, tally := program.blank_tally[:], node)
+    return None if scanner.feed(body) or scanner.finish() else json_cost(len(body), tally)
 
 
 def spans(
