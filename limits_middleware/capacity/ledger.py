@@ -92,6 +92,9 @@ class Ledger:
         if body_size <= SMALL_BODY and self._allows(small, client, amount, small.size):
             return small
         most = self.total * _LARGE_BODIES if can_spill else large.size
+        asked = large.used + amount
+        if asked <= self.share * most and asked + self.main.used <= self.share * self.main.size:
+            return large  # even if one client had all that is in use, it would be within its share
         is_first = client not in self.main.by_client
         fits = self._allows(large, client, amount, most) and self._fits_main(
             client, amount, is_first=is_first

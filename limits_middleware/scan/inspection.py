@@ -31,7 +31,6 @@ from limits_middleware.scan.steps import (
     Forward,
     Park,
     Reserve,
-    Signal,
     Step,
 )
 from limits_middleware.scan.verdict import Findings, Verdict
@@ -139,12 +138,11 @@ class Inspection:
         """Do with the decoder's output what the state calls for, then forward ``as_sent``."""
         decoder, reader = self._decoder, self._reader
         for data in decoded:
-            if isinstance(data, Refusal):
-                if self.state is READING and data.rule == "max_body":
-                    yield from self._read(reader.cut_off())
-                self._refuse(data)
-            elif isinstance(data, Signal):
-                pass
+            if not isinstance(data, bytes):
+                if isinstance(data, Refusal):
+                    if self.state is READING and data.rule == "max_body":
+                        yield from self._read(reader.cut_off())
+                    self._refuse(data)
             elif self.state is READING and data:
                 self._findings.sent_as = decoder.sent_as
                 yield from self._read(reader.feed(data))

@@ -12,7 +12,7 @@ from limits_middleware.scan.decode.inflate import (
     inflater_for,
     names_a_known_coding,
 )
-from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs, Transcoder
+from limits_middleware.scan.decode.transcode import AS_UTF8, Transcoder
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.problems import unreadable_encoding
@@ -34,7 +34,7 @@ class Decoder:
     def __init__(self, plan: Plan, headers: BodyHeaders) -> None:
         self.received = self.inflated = self._first_byte = 0
         self.was_compressed = self._is_plain = False
-        self.stopped = False
+        self.stopped, self.sent_as = False, AS_UTF8
         self._format = (
             plan.format.as_form if plan.format.as_form and headers.is_form else plan.format
         )
@@ -52,10 +52,6 @@ class Decoder:
         return not (self.inflated if self.was_compressed else self.received)
 
     @property
-    def sent_as(self) -> SentAs:
-        return self._transcoder.sent_as if self._transcoder else AS_UTF8
-
-    @property
     def memory(self) -> int:
         """What the inflater may take for its next piece."""
         return self._inflater.memory(self._first_byte, self.inflated) if self._inflater else 0
@@ -64,8 +60,9 @@ class Decoder:
         self.stopped, self._is_plain, self._inflater = True, False, None
 
     def feed(self, chunk: bytes) -> Iterable[Decoded]:
-        if self._is_plain and len(chunk) <= min(self._max_body - self.received, STEP_BYTES):
-            self.received += len(chunk)
+        size = len(chunk)
+        if self._is_plain and size <= STEP_BYTES and self.received + size <= self._max_body:
+            self.received += size
             return (chunk,)
         return self._split(chunk)
 
@@ -99,7 +96,8 @@ class Decoder:
                 if text is None or not isinstance(data, bytes):
                     yield data
                 else:
-                    yield text.feed(data, final=final)
+                    utf8, self.sent_as = text.feed(data, final=final), text.sent_as
+                    yield utf8
                     text.check()
             self._is_plain = not (self.stopped or inflater) and (text is None or text.is_utf8)
         except LimitExceeded as error:
