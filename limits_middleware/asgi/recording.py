@@ -16,7 +16,7 @@ from limits_middleware.observe.sizes.recorder import Recorder
 from limits_middleware.policy.matching import Match, Router
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.scan.headers import BodyHeaders, parse_length
+from limits_middleware.scan.headers import BodyHeaders
 
 _WORD = re.compile(r"[A-Za-z_.-]{1,32}|v\d{1,2}[a-z]{0,8}\d?")
 _MOST_SEGMENTS = 12
@@ -62,7 +62,8 @@ class Recording:
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "http":
             ticket: Ticket = scope["limits"]
-            route = self._template(scope, ticket)
+            method, path = scope["method"], self._gate.path_of(scope)
+            route = self._router.literal.get((method, path)) or self._template(method, path, ticket)
             size = ticket.verdict.size if ticket.route.holds else _most_declared(scope)
             if route and self.recorder.wants(route, size):
                 return _Copy(self.recorder, route, ticket, scope, receive, send).run(self.app)
@@ -75,9 +76,8 @@ class Recording:
             await save_sizes(self)
         await send(message)
 
-    def _template(self, scope: Scope, ticket: Ticket) -> str:
+    def _template(self, method: str, path: str, ticket: Ticket) -> str:
         """The app's own, else the policy's, else the path with what looks like an id taken out."""
-        method, path = scope["method"], self._gate.path_of(scope)
         if template := self._router.find(method, path):
             return template
         if method not in ("GET", "POST", "PUT", "PATCH", "DELETE", "QUERY"):
@@ -93,7 +93,7 @@ class Recording:
 def _most_declared(scope: Scope) -> int:
     for name, value in scope["headers"]:
         if name == b"content-length":
-            return parse_length(value)
+            return int(value) if len(value) < 10 and value.isdigit() else UNLIMITED
     return 0 if scope["method"] == "GET" else UNLIMITED
 
 

@@ -6,6 +6,7 @@ larger than any before. One that is much larger needs neither, as there can be o
 """
 
 import atexit
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -29,13 +30,14 @@ _SAVE_AFTER = 1.0  # seconds, unless saving is slow
 
 class _Allowance:
     def __init__(self) -> None:
-        self._spent_until = 0.0
+        self.empty_until = -math.inf
 
     def is_left(self, overdraft: float = 0.0) -> bool:
-        return self._spent_until < monotonic() + (_CPU_SAVED_UP + overdraft) / _CPU_SHARE
+        return self.empty_until < monotonic() + overdraft / _CPU_SHARE
 
     def spend(self, seconds: float) -> None:
-        self._spent_until = max(self._spent_until, monotonic()) + seconds / _CPU_SHARE
+        when_full = monotonic() - _CPU_SAVED_UP / _CPU_SHARE
+        self.empty_until = max(self.empty_until, when_full) + seconds / _CPU_SHARE
 
 
 class Recorder:
@@ -66,7 +68,7 @@ class Recorder:
     def wants(self, route: str, size: int) -> bool:
         samples, largest = self._seen.get(route, (0, 0))
         if samples >= _FIRST_SAMPLES and size <= largest:
-            return self._ordinary.is_left()
+            return self._ordinary.empty_until < monotonic()  # nearly every request ends here
         return self._payer(route, size).is_left()
 
     def _payer(self, route: str, size: int) -> _Allowance:
