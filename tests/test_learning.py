@@ -200,6 +200,18 @@ async def test_learning_loosens_no_rule_and_takes_nothing_for_what_it_is_not(fol
     assert "sk_live" not in (folder / "sizes-1.json").read_text()
 
 
+async def test_learning_loosens_no_setting(recorded, learn):
+    own = {"max_body": 8192, "max_values": 100, "max_string_bytes": 3000, "max_key_bytes": 20}
+    async with recorded(**own) as post:
+        for _ in range(40):
+            await post({"text": "x" * 2500, "n": [0] * 50})
+    policy = learn()[0]
+    assert admits(policy, {"text": "x" * 3000, "n": [0] * 97})
+    for value in ({"text": "x" * 3001}, {"n": [0] * 99}, {"k" * 21: 0}, b"{}" + b" " * 8191):
+        assert not admits(policy, value)
+    assert not admits(policy, b" " * 8193, "/elsewhere")
+
+
 async def test_what_two_clients_send_is_no_outlier(recorded, learn):
     async with recorded() as post:
         for number in range(300):

@@ -120,6 +120,28 @@ def test_the_tighter_defaults_are_for_where_a_schema_says_nothing(client):
     assert client.post("/vector", json=[0] * 200_000).json() == 200_000
 
 
+@pytest.mark.parametrize(
+    ("settings", "rules"),
+    [
+        ({"max_values": 65_536}, ["max_key_copies", "max_count"]),
+        ({"max_values": 131_072}, ["max_key_copies", "max_count"]),
+        ({"max_key_copies": "1 GiB"}, [None, "max_count"]),
+        ({"max_values": None}, [None, None]),
+    ],
+)
+def test_a_max_values_of_its_own_keeps_the_bounds_on_validation(settings, rules):
+    """A learned policy has one for each route."""
+    app = protect(FastAPI(), Policy(**settings))
+
+    @app.post("/")
+    def take(body: dict[str, list[Link]]):
+        pass
+
+    with TestClient(app) as client:
+        bodies = ({"k" * 1024: [None] * 50_000}, {"k": [{}] * 50_000})
+        assert [client.post("/", json=body).json().get("rule") for body in bodies] == rules
+
+
 @pytest.mark.parametrize("key", ["k", "é" * 512, "\ud800" * 300, "\x00" * 1024])
 def test_validation_errors_are_few_and_short(client, key):
     body, headers = dumps({"counts": {key: ["secret"] * 500}}), {"content-type": "application/json"}

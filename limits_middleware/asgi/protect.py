@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 App = TypeVar("App", bound="FastAPI")
 
 _DEFAULTS = {"max_key_bytes": "PROTECT_MAX_KEY_BYTES", "max_values": "PROTECT_MAX_VALUES"}
+_BOUNDS = {"max_values", "max_key_copies"}
 
 
 def protect(app: App, policy: Policy | None = None, **options: Any) -> App:
@@ -85,11 +86,14 @@ class Protection:
         return self._merged[own]
 
     def _tightened(self, route: RoutePolicy, own: Policy) -> RoutePolicy:
-        """Whoever sets ``max_values`` has taken that matter over."""
+        if (body := self._derived.json_bodies.get(route.name)) is None:
+            return route
         method, _, path = route.matches[0].partition(" ")
-        says = own.settings.keys() | own.compiled.router.find_template(method, path).own.keys()
-        body = self._derived.json_bodies.get(route.name)
-        return route if body is None or "max_values" in says else tightened(route, body, own.limits)
+        theirs = own.compiled.router.find_template(method, path)
+        given = {
+            key: getattr(theirs.settings, key) for key in _BOUNDS & {*own.settings, *theirs.own}
+        }
+        return tightened(route, body, own.limits, given)
 
     def build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
         """We go just inside CORS, or else first, so that no middleware reads a body before us."""

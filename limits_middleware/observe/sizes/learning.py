@@ -24,6 +24,7 @@ _HEADROOM, _WIDE_HEADROOM = 4, 16
 _SMALLEST_CAP = 64
 _CLOSE_ENOUGH = 32  # a field needs no rule if the route's own bound is within this many times it
 _FORMATS = ("json", "jsonl", "jsonrpc", "form", "raw", "unread")
+_OVERALL = {"max_bytes": "string", "max_items": "container"}  # what each option measures
 _OF_THE_POLICY = {  # the measure of each, and its least
     "max_body": ("body", 64 * KIB),
     "max_string_bytes": ("string", 4 * KIB),
@@ -50,9 +51,11 @@ class _Seen(NamedTuple):
     size: int = 0
     samples: int = 0
 
-    def cap(self, least: int = _SMALLEST_CAP) -> int:
+    def cap(self, least: int = _SMALLEST_CAP, in_force: int = UNLIMITED) -> int:
+        """No more than a cap that is in force already, unless the traffic was larger than that."""
         headroom = _HEADROOM if self.samples >= _PLENTY else _WIDE_HEADROOM
-        return max(least, 1 << max(self.size * headroom - 1, 0).bit_length())
+        cap = max(least, 1 << max(self.size * headroom - 1, 0).bit_length())
+        return min(cap, in_force) if self.size <= in_force else cap
 
     def described(self, unit: str) -> str:
         if not self.samples:
@@ -76,16 +79,19 @@ def learn(routes: Mapping[str, RouteSizes]) -> Learned:
         if route.settings or route.query or is_in_the_way:
             learned.routes.append(route)
     if busy:
-        _bound_the_other_routes([route.whole for route in routes.values()], learned)
+        _bound_the_other_routes(
+            [route for route in routes.values() if route.whole.samples], learned
+        )
     return learned
 
 
-def _bound_the_other_routes(wholes: list[Field], learned: Learned) -> None:
+def _bound_the_other_routes(routes: list[RouteSizes], learned: Learned) -> None:
     caps: dict[str, int] = {}
     for setting, (kind, least) in _OF_THE_POLICY.items():
-        seen = _of_all_routes([whole.sizes[kind] for whole in wholes if kind in whole.sizes])
+        seen = _of_all_routes([r.whole.sizes[kind] for r in routes if kind in r.whole.sizes])
+        in_force = max(route.caps.get(setting, UNLIMITED) for route in routes)
         # These are for routes of which we know little, so they have the wide headroom.
-        caps[setting] = min(_Seen(seen.size).cap(least), caps.get("max_body", UNLIMITED))
+        caps[setting] = min(_Seen(seen.size).cap(least, in_force), caps.get("max_body", UNLIMITED))
         learned.settings[setting] = _written(setting, caps[setting])
         learned.comments["", "", setting] = seen.described(OPTIONS[setting].unit)
 
@@ -119,6 +125,7 @@ class _Route:
         self._arguments: dict[str, Any] = {}
         self._max_body = UNLIMITED  # no cap inside the body is larger
         self._bound = {"string": UNLIMITED, "container": UNLIMITED}  # for what has no rule
+        self._for_the_rest = dict(self._bound)  # the same, as it was in force
 
     def policy(self) -> RoutePolicy:
         self._comment("", "match", format_amount(self._whole.samples, "samples"))
@@ -187,7 +194,8 @@ class _Route:
             seen = self._seen(_joined([*measures, unplaced]), overall, "any other field")
             of_all = self._seen(self._whole.sizes.get(overall, Measure()))
             least = min(of_all.cap(), KIB) if overall == "string" else _SMALLEST_CAP
-            self._bound[overall] = min(seen.cap(least), self._max_body)
+            self._for_the_rest[overall] = in_force = self._in_force.get(setting, UNLIMITED)
+            self._bound[overall] = min(seen.cap(least, in_force), self._max_body)
             self._arguments[setting] = _written(setting, self._bound[overall])
             self._comment("", setting, f"any other field: {seen.described(OPTIONS[setting].unit)}")
 
@@ -204,11 +212,9 @@ class _Route:
         }
         declared = Declared(below={step: found[1] for step, found in below.items()})
         place, containers = format_path(path), map(tree.sizes.get, ("array", "object"))
-        for option, overall, measure in (
-            ("max_bytes", "string", tree.sizes.get("string")),
-            ("max_items", "container", _joined(containers)),
-        ):
-            if measure is not None and measure.bins:
+        measures = {"string": tree.sizes.get("string"), "container": _joined(containers)}
+        for option, overall in _OVERALL.items():
+            if (measure := measures[overall]) is not None and measure.bins:
                 seen = self._seen(measure, overall, place)
                 # An object with a fixed set of keys doesn't grow as a list does.
                 is_fixed = overall == "container" and tree.keys and not (tree.other or tree.item)
@@ -246,16 +252,16 @@ class _Route:
         return rules
 
     def _cap(self, group: str, option: str, path: Path, seen: _Seen) -> int | str:
-        """No more than a cap that is in force already, unless the traffic was larger than that."""
-        in_force = self._in_force.get(f"{group} {option} {format_path(path)}", UNLIMITED)
-        most = in_force if seen.size <= in_force else UNLIMITED
-        return _written(
-            option, min(seen.cap(), most, UNLIMITED if group == "query" else self._max_body)
-        )
+        in_body, overall = group != "query", _OVERALL.get(option, "")
+        without_a_rule = self._for_the_rest.get(overall, UNLIMITED) if in_body else UNLIMITED
+        in_force = self._in_force.get(f"{group} {option} {format_path(path)}", without_a_rule)
+        most = self._max_body if in_body else UNLIMITED
+        return _written(option, min(seen.cap(in_force=in_force), most))
 
     def _set(self, setting: str, kind: str, least: int) -> int:
         seen = self._seen(self._whole.sizes.get(kind, Measure()), place=f"the {kind}")
-        self._arguments[setting] = _written(setting, cap := min(seen.cap(least), self._max_body))
+        cap = min(seen.cap(least, self._in_force.get(setting, UNLIMITED)), self._max_body)
+        self._arguments[setting] = _written(setting, cap)
         self._comment("", setting, seen.described(OPTIONS[setting].unit))
         return cap
 

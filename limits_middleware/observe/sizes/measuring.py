@@ -8,10 +8,15 @@ from urllib.parse import parse_qsl
 
 from limits_middleware.observe.sizes.tree import MOST_KEYS, Field, RouteSizes, looks_like_a_name
 from limits_middleware.policy.compiled import Route
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.paths import format_path
 from limits_middleware.scan.formats.part_headers import read_boundary, read_part
 from limits_middleware.scan.headers import URLENCODED, BodyHeaders
 
+_LEARNED_SETTINGS = (
+    *("max_body", "max_line", "max_values", "max_depth", "max_key_bytes", "max_number_chars"),
+    *("max_string_bytes", "max_container_items", "max_part_bytes"),
+)
 _DEEPEST_PATH = 16
 _MOST_PAIRS = 100_000
 _LINES = (b"ndjson", b"jsonl", b"json-seq")
@@ -194,7 +199,8 @@ class Measuring:
 
 
 def _caps_of(route: Route) -> dict[str, int]:
-    return {
+    settings = {name: int(getattr(route.settings, name)) for name in _LEARNED_SETTINGS}
+    return {name: cap for name, cap in settings.items() if cap < UNLIMITED} | {
         f"{group} {option} {format_path(rule.path)}": int(rule.options[option])
         for group, rules in route.rules.items()
         for rule in rules

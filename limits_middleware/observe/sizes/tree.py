@@ -103,7 +103,7 @@ class RouteSizes:
     whole: Field = field(default_factory=Field)
     groups: dict[str, Field] = field(default_factory=dict)
     caps: dict[str, int] = field(default_factory=dict)
-    """Those in force, by group, option and path, so that learning doesn't loosen them."""
+    """Those in force, by setting or by group, option and path, so that learning loosens none."""
 
     def absorb(self, other: "RouteSizes") -> Self:
         self.whole.absorb(other.whole)

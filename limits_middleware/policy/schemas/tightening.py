@@ -4,7 +4,7 @@ A validator makes an error for each wrong value and for each missing key, and ea
 of the keys above it. So a cap on values bounds its memory only with the help of two more.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from limits_middleware.policy.route import RoutePolicy
@@ -12,18 +12,28 @@ from limits_middleware.policy.schemas.bounds import Bounds
 from limits_middleware.policy.schemas.declared import Declared
 from limits_middleware.policy.schemas.inputs import Input
 from limits_middleware.policy.schemas.stating import children, rules_for, stated
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.paths import Wildcard
 
 
-def tightened(route: RoutePolicy, body: Input, limits: LimitTable) -> RoutePolicy:
-    """The route for a JSON body, in a policy whose ``max_values`` is PROTECT_MAX_VALUES."""
+def tightened(
+    route: RoutePolicy, body: Input, limits: LimitTable, given: Mapping[str, int]
+) -> RoutePolicy:
+    """The route for a JSON body. ``given`` has the two settings, where the app's policy sets them.
+
+    The other caps follow a ``max_values`` that is given, since a learned policy always has one.
+    """
     settings: dict[str, Any] = dict(route.settings)
-    most: int = limits.PROTECT_MAX_VALUES
-    if (asked := _values_asked_for(*body)) > most:
-        settings["max_values"] = most = max(min(asked + most, limits.DEFAULT_MAX_VALUES), most)
-    elif any(_maps_of_containers(body.bounds)):
-        settings["max_key_copies"] = "PROTECT_MAX_KEY_COPIES"
+    usual: int = limits.PROTECT_MAX_VALUES
+    if (most := given.get("max_values", usual)) == UNLIMITED:
+        return route
+    if (asked := _values_asked_for(*body)) > usual:
+        if "max_values" not in given:
+            settings["max_values"] = most = max(min(asked + most, limits.DEFAULT_MAX_VALUES), most)
+    elif "max_key_copies" not in given and any(_maps_of_containers(body.bounds)):
+        in_proportion = limits.PROTECT_MAX_KEY_COPIES * most // usual
+        settings["max_key_copies"] = in_proportion if most > usual else "PROTECT_MAX_KEY_COPIES"
     fields = rules_for(body.bounds, _counting_models(*body, most, is_repeated=False))
     return RoutePolicy(route.match, fields=fields, query=route.query, **settings)
 
