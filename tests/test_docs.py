@@ -183,7 +183,7 @@ def described(kind):
 def default_of(name):
     option, compiled = OPTIONS[name], Policy().compiled
     value = getattr(compiled.default.settings if name in ROUTE_SETTINGS else compiled.process, name)
-    if name == "budget":
+    if name in ("budget", "errors"):
         return "varies"
     if value in (None, ()) or (option.unit and value == option.off):
         return "none"

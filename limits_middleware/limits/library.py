@@ -25,7 +25,7 @@ MAX_PART_HEADER_BYTES = refused("MAX_PART_HEADER_BYTES", 8 * KIB, "bytes",
 DEFAULT_MAX_BATCH = refused("DEFAULT_MAX_BATCH", 10_000, "items",
     "Calls in one RPC batch.", "Send fewer in one batch.")
 DEFAULT_MAX_WATCHED_VALUES = refused("DEFAULT_MAX_WATCHED_VALUES", 20_000, "items",
-    "Values in a document that need a closer look: those under a clamp, and MCP arguments.",
+    "A document's values under a clamp or a decoded or pixel cap, and MCP arguments.",
     "Send less in one request.")
 DEFAULT_MAX_TINY_MEMBERS = refused("DEFAULT_MAX_TINY_MEMBERS", 10_000, "items",
     "Joined compressed streams of under 64 bytes; each needs a new decoder.",

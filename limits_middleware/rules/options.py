@@ -143,7 +143,7 @@ class RouteSettings:
         "has too many values for its longest key: copies of it could pass {}", family="json")]
     """The longest key × the depth × the values: what validation errors could copy."""
     max_string_bytes: Annotated[int, Option("bytes", 413, family="json")]
-    """Each string without a ``max_bytes`` or ``max_chars`` of its own."""
+    """Each string without its own ``max_bytes``, ``max_chars`` or ``max_decoded_bytes``."""
     max_container_items: Annotated[int, Option("items", 422, _MORE, family="json")]
     """Each container without a ``max_items`` of its own."""
     max_line: Annotated[int, Option("bytes", 413, default="DEFAULT_MAX_LINE", family="lines")]
@@ -154,7 +154,7 @@ class RouteSettings:
         default="DEFAULT_MAX_PARTS", family="form")]
     """Fields and files of a form."""
     max_part_bytes: Annotated[int, Option("bytes", 413, family="form")]
-    """Each field or file without a ``max_bytes`` or ``max_chars`` of its own."""
+    """Each field or file without its own ``max_bytes``, ``max_chars`` or ``max_decoded_bytes``."""
     max_part_header_bytes: Annotated[int, Option("bytes", 413,
         default="MAX_PART_HEADER_BYTES", family="form")]
     """The headers of one multipart part."""
