@@ -1,6 +1,7 @@
 """The load tool proves what it says. Each test starts its own server on loopback."""
 
 import json
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from benchmarks.load_demo import load_demo
 from benchmarks.servers import asgi, running
 from limits_middleware.asgi.protect import protection_of
+from limits_middleware.cli.load.client import send
 from limits_middleware.cli.main import main
 from tests import load_app
 
@@ -100,6 +102,16 @@ def test_a_noisy_neighbour_finds_a_guard_without_shares(serving, share, more):
     assert (code, result["outcome"]) == ((1, "failed") if share == 1 else (0, "held")), result
 
 
+@pytest.mark.parametrize(
+    ("client", "said"), [("address", "by its address"), ("header:Key", "the same key")]
+)
+def test_it_says_when_the_two_were_one_client(serving, client, said):
+    with serving(SMALL | {"client": client}) as load:
+        code, results = load("--neighbour", "--only", "stalls", "--polite-header", "Other: 1")
+    [result] = results.values()
+    assert (code, said in result["failure"]) == (1, True)
+
+
 @pytest.mark.parametrize("guarded", [True, False])
 def test_quotas(serving, guarded):
     with serving({"quota": ["20 requests/hour", "1 MiB/hour"]}, guarded=guarded) as load:
@@ -117,6 +129,18 @@ def test_a_rate_past_capacity(serving, guarded):
     [result] = results.values()
     assert (code, result["goodput"] < 30 < result["offered"]) == (int(not guarded), True), result
     assert "will take about" in load.err
+
+
+def test_a_rate_that_was_not_offered_proves_nothing(serving, monkeypatch):
+    async def slowly(*arguments, **keywords):
+        time.sleep(0.05)
+        return await send(*arguments, **keywords)
+
+    monkeypatch.setattr("limits_middleware.cli.load.traffic.send", slowly)
+    with serving({}) as load:
+        code, results = load("--rate", 100, "--only", "rate", samples=SAMPLE)
+    [result] = results.values()
+    assert (code, "lower --rate" in result["advice"]) == (2, True)
 
 
 def test_the_gates(serving):

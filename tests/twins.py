@@ -49,8 +49,5 @@ def assert_twins_agree(plan, body, chunkings):
             assert trace(prepared.new_scanner, plan, chunks) == expected, (name, chunks)
         assert prepared.spans(tally := plan.json.new_tally(), plan.root, body, 0) == spans, name
         assert spans is None or list(tally) == counts
-        if prepared.cost is not None:
-            assert prepared.cost(plan.root, body) == (
-                None if events else json_cost(len(body), counts)
-            )
+        assert prepared.cost(plan.root, body) == (None if events else json_cost(len(body), counts))
     return expected

@@ -122,7 +122,9 @@ def _add_load_arguments(add: Add) -> None:
     )
     add("--policy", metavar="FILE", help="the TOML file that the server runs")
     add(
-        "--app", metavar="APP", help="or module:app, to take the policy from the guarded app itself"
+        "--app",
+        metavar="APP",
+        help="or module:app, a guarded app to take the policy from; URL may be an unguarded copy",
     )
     add(
         "--sample",
@@ -130,7 +132,8 @@ def _add_load_arguments(add: Add) -> None:
         nargs=2,
         action="append",
         default=[],
-        help="a valid request to grow payloads from, like 'POST /users/7/notes' note.json",
+        help="a valid request to grow payloads from, like 'POST /users/7/notes' note.json;"
+        " for no body, give /dev/null",
     )
     _add_header(add, "Authorization: Bearer ...")
     add("--at-cap", action="store_true", help="also send legal payloads, which the app will store")
@@ -146,7 +149,7 @@ def _add_load_arguments(add: Add) -> None:
         action="append",
         default=[],
         type=_header,
-        help="what makes a request that other client's, such as 'X-Api-Key: ...'",
+        help="what makes a request that other client's, where the policy's client is a header",
     )
     add(
         "--rate",

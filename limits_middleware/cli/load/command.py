@@ -25,6 +25,7 @@ from limits_middleware.cli.load.scenarios import Planner
 from limits_middleware.cli.load.traffic import quota_jobs, rate_jobs
 from limits_middleware.cli.sources import policy_of_app
 from limits_middleware.policy.policy import Policy
+from limits_middleware.refusal import format_amount
 
 _NEEDS = {"max_probe_ms": "probe", "max_rss": "pid", "rate": "sample"}
 
@@ -153,9 +154,9 @@ class _Progress:
         if needed > 1 and now + needed > self._promised + 1:
             self._promised = now + 1.25 * needed + 2
             print("\r\x1b[K" if is_a_terminal else "", end="", file=sys.stderr)
-            left = len(self.jobs) - done
+            left = format_amount(len(self.jobs) - done, "scenarios")
             say(
-                f"Past --duration: {left} scenarios, once each, will take about {needed:.0f} s.",
+                f"Past --duration: {left}, once each, will take about {needed:.0f} s.",
                 file=sys.stderr,
             )
         if is_a_terminal:

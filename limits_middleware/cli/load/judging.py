@@ -16,7 +16,7 @@ HELD, FAILED, INCONCLUSIVE = "held", "failed", "inconclusive"
 NEEDS_A_SAMPLE = "the app rejects a legal payload: see what it said, and fit --sample or -H to that"
 _NEEDS_A_PATH = "the app has no such path: give a real one with --sample, or check the URL"
 _ADVICE = {
-    **dict.fromkeys((401, 403), "it was turned away: add credentials with -H"),
+    **dict.fromkeys((401, 403), "it was turned away: add credentials with -H, or check them"),
     **dict.fromkeys((404, 405, 301, 302, 307, 308), _NEEDS_A_PATH),
     429: "a quota or a seat refused it first: lower --concurrency, or raise those for the test",
     503: "the server was too busy to judge it: lower --concurrency",

@@ -36,7 +36,7 @@ _MOST_CONNECTIONS, _MOST_BUSY = 900, 200
 _LARGEST_UPLOAD = 64 * MIB
 _BYTES_A_SECOND = 400e6
 _SETTLING, _PATIENCE, _BUSY_FOR = 0.2, 3.0, 2.0  # seconds
-_TOO_MUCH_ROOM = "there is more room than it can fill: test with a smaller max_spool and budget"
+_TOO_MUCH_ROOM = "it was never refused: test with a smaller max_spool and budget, and no proxy"
 _SAME_CLIENT = "it can't pass for a second client here: give --polite-header"
 
 
@@ -214,12 +214,25 @@ class _Pair:
     def _judged(self, answers: Sequence[Outcome], note: str) -> Result:
         def judge(outcome: Outcome) -> Finding:
             if status_of(outcome) == 503 or outcome.status is None:
-                return Finding(FAILED, f"the polite client was shut out ({answer_of(outcome)})")
+                why = f"the polite client was shut out ({answer_of(outcome)})"
+                return Finding(FAILED, why + self._hint())
             return trouble_with(outcome) or Finding(HELD)  # whatever the app says, it has been run
 
         return result_of(self.scenario, answers, together([*map(judge, answers)]), "served") | {
             "note": note
         }
+
+    def _hint(self) -> str:
+        """With --polite-header, the two may be one client to the guard."""
+        client, polite = self._process.client, self._polite
+        if polite is None or polite.source or callable(client):
+            return ""
+        if client == "address":
+            return '; the policy knows a client by its address, so set client = "header:NAME"'
+        name = client.removeprefix("header:").encode()
+        if dict(polite.headers).get(name) != dict(self._noisy.headers).get(name):
+            return ""
+        return f"; both sent the same {name.decode()}, which is the policy's client"
 
     async def _ask(self, target: Target) -> Outcome:
         return await send(target, self.scenario, chunked=False, timeout=REQUEST_TIMEOUT)

@@ -27,6 +27,7 @@ from limits_middleware.rules.quotas import Quota
 _MOST_REQUESTS, _MOST_BYTES = 5000, 2 * GIB
 _PER_REQUEST, _BYTES_A_SECOND = 0.002, 200e6
 _LEAST_AT_A_RATE = 3.0  # seconds
+_NEAR_THE_RATE, _MOST_LATE = 0.8, 0.1  # shares
 
 
 def quota_jobs(
@@ -126,11 +127,13 @@ async def _offer(
     good, late = sum(o.is_success for o in outcomes), sum(o.error == "late" for o in outcomes)
     troubles = [trouble for outcome in outcomes if (trouble := trouble_with(outcome))]
     finding = next((t for t in troubles if t.outcome == FAILED), None)
-    if finding is None and late > max(good, len(outcomes) // 2):
-        finding = Finding(FAILED, "most answers were late; seats (max_concurrent) refuse in time")
+    offered, goodput = len(outcomes) / passed, good / passed
+    if finding is None and offered < _NEAR_THE_RATE * rate:
+        finding = Finding(INCONCLUSIVE, "this machine can't send so many: lower --rate")
+    elif finding is None and late > _MOST_LATE * len(outcomes):
+        finding = Finding(FAILED, "over a tenth of the answers were late: set max_concurrent")
     elif finding is None and not good:
         finding = troubles[0] if troubles else Finding(INCONCLUSIVE, NEEDS_A_SAMPLE)
-    offered, goodput = len(outcomes) / passed, good / passed
     note = f"offered {offered:,.0f} a second; goodput {goodput:,.0f} a second, within {within:g} s"
     measured = {"offered": round(offered, 1), "goodput": round(goodput, 1), "note": note}
     return result_of(request, outcomes, finding or Finding(HELD)) | measured
