@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import orjson
+from anyio.lowlevel import checkpoint
 
 from limits_middleware.limits import Limit
 from limits_middleware.refusal import Refusal
@@ -17,7 +18,7 @@ from limits_middleware.scan.problems import unreadable_encoding
 from limits_middleware.scan.verdict import SkippedLine
 
 _CR_ALONE = "These lines end with CR alone. Save them with LF or CRLF."
-_READ_SIZE = 256 * 1024
+_READ_SIZE, _STEP_BYTES = 256 * 1024, 4096
 _LINE_SLACK = len(codecs.BOM_UTF8) + 1  # a BOM and a CR don't count towards a line's cap
 # orjson would turn an integer beyond 64 bits into a float.
 _DIGITS_AS_ZEROS = bytes(ord("0" if byte in b"0123456789" else " ") for byte in range(256))
@@ -79,8 +80,10 @@ async def aread_batches(
     reader = _Reader(offset, limits, sent_as)
     reader.dropped = {line.line: line for line in dropped}
     async for chunk in chunks:
-        for batch in reader.feed(chunk):
-            yield batch
+        for start in range(0, len(chunk), _STEP_BYTES):
+            for batch in reader.feed(chunk[start : start + _STEP_BYTES]):
+                yield batch
+            await checkpoint()  # blank lines fill no batch, so the caller would never get to wait
     for batch in reader.finish(take_whole=True, report_rest=True):
         yield batch
 

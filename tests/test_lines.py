@@ -1,5 +1,6 @@
 """JSON Lines: in the middleware, and in the batch reader."""
 
+import asyncio
 import io
 import random
 
@@ -129,6 +130,20 @@ async def test_bad_lines_are_stepped_over_and_reported(start, end, last, size):
     assert [skipped.line for skipped in batch.skipped] == [3, 4, 5, 6, 9]
     assert data[batch.skipped[1].offset :].startswith(b"{oops")
     assert "MAX_JSONL_LINE_BYTES" in batch.skipped[0].reason
+
+
+async def test_a_chunk_of_blank_lines_lets_other_requests_run():
+    async def chunks():
+        yield b"\n" * 2**16 + b"7"
+
+    async def read():
+        return [(batch.events, batch.lines) async for batch in aread_batches(chunks())]
+
+    reading, turns = asyncio.create_task(read()), 0
+    while not reading.done():
+        await asyncio.sleep(0)
+        turns += 1
+    assert (reading.result(), turns > 10) == ([([7], [2**16 + 1])], True)
 
 
 def test_an_unfinished_last_line_does_not_advance_the_offset(tmp_path):
