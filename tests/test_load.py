@@ -102,6 +102,13 @@ def test_a_noisy_neighbour_finds_a_guard_without_shares(serving, share, more):
     assert (code, result["outcome"]) == ((1, "failed") if share == 1 else (0, "held")), result
 
 
+def test_the_neighbour_does_not_wait_for_a_refusal_that_never_comes(serving):
+    with serving(SMALL | {"max_spool": 0, "max_wait": "none"}) as load:
+        code, results = load("--neighbour", "--only", "stalls")
+    [result] = results.values()
+    assert (code, "shorter max_wait" in result["advice"]) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("client", "said"), [("address", "by its address"), ("header:Key", "the same key")]
 )

@@ -37,6 +37,7 @@ _LARGEST_UPLOAD = 64 * MIB
 _BYTES_A_SECOND = 400e6
 _SETTLING, _PATIENCE, _BUSY_FOR = 0.2, 3.0, 2.0  # seconds
 _TOO_MUCH_ROOM = "it was never refused: test with a smaller max_spool and budget, and no proxy"
+_TOO_LONG_A_WAIT = "an upload would wait too long for its refusal: test with a shorter max_wait"
 _SAME_CLIENT = "it can't pass for a second client here: give --polite-header"
 
 
@@ -71,12 +72,14 @@ def neighbour_jobs(
 
     if best := max(held, key=fitness, default=None):
         pair = _Pair(noisy, polite, best, process, "a neighbour that stalls its uploads")
-        if fitness(best)[0]:
-            waiting = 0 if process.max_spool else best.route.settings.max_wait
+        waiting = 0 if process.max_spool else best.route.settings.max_wait
+        if not fitness(best)[0]:
+            yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_MUCH_ROOM), 0)
+        elif waiting > REQUEST_TIMEOUT:
+            yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_LONG_A_WAIT), 0)
+        else:
             seconds = 2 + room / _BYTES_A_SECOND + waiting
             yield Job(pair.scenario.name, seconds, partial(pair.hoard, room), 0)
-        else:
-            yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_MUCH_ROOM), 0)
     for one in (one for one in held if one.is_sample):
         pair = _Pair(noisy, polite, one, process, "a neighbour that keeps the app busy")
         yield Job(pair.scenario.name, _BUSY_FOR + 2, pair.keep_busy, 0)
