@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -13,6 +12,7 @@ from limits_middleware.asgi.served import Served, served_by
 from limits_middleware.asgi.wrapped import framework_of, innermost, layers
 from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.matching import Match
+from limits_middleware.rules.errors import suggestion
 
 _BODY_METHODS = ("POST", "PUT", "PATCH")
 _FITTING = {":uuid": "00000000-0000-0000-0000-000000000001"}
@@ -35,8 +35,7 @@ def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
                 for s in served
                 for m in sorted(s.match.methods or [""])
             ]
-            close = get_close_matches(route.name, spelled, n=1)
-            advice = f" Did you mean {close[0]!r}?" if close else ""
+            advice = suggestion(route.name, spelled)
             yield f"route {route.name!r} matches none of the app's routes.{advice}"
     is_same = _one_django_view if is_django else partial(_one_handler, served)
     for route in policy.routes:

@@ -16,7 +16,7 @@ from limits_middleware.observe.sizes.recorder import Recorder
 from limits_middleware.policy.matching import Match, Router
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.headers import BodyHeaders, parse_length
 
 _WORD = re.compile(r"[A-Za-z_.-]{1,32}|v\d{1,2}[a-z]{0,8}\d?")
 _MOST_SEGMENTS = 12
@@ -93,7 +93,7 @@ class Recording:
 def _most_declared(scope: Scope) -> int:
     for name, value in scope["headers"]:
         if name == b"content-length":
-            return int(value) if len(value) < 10 and value.isdigit() else UNLIMITED
+            return parse_length(value)
     return 0 if scope["method"] == "GET" else UNLIMITED
 
 

@@ -14,6 +14,7 @@ from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError, at
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.options import (
+    AS_FLAT,
     CLAMPS,
     OPTIONS,
     ROUTE_SETTINGS,
@@ -193,7 +194,7 @@ def for_a_form(rule: BoundRule) -> BoundRule | None:
     for given, amount in rule.options.items():
         if given == "max_items" and not keys:
             continue  # it is for each member, and a count would be for all of them
-        option = {"max_items": "max_count", "max_json_bytes": "max_bytes"}.get(given, given)
+        option = AS_FLAT.get(given, given)
         options[option] = min(options.get(option, amount), amount)
     return replace(rule, path=(".".join(keys),) if keys else steps, options=options)
 

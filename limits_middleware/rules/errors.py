@@ -27,3 +27,9 @@ def unknown(kind: str, given: object, known: Iterable[str]) -> PolicyError:
     elif len(spellings) < 30:
         message += f" Use one of: {', '.join(spellings.values())}."
     return PolicyError(message)
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    """A sentence to add to a message, if one of ``known`` is spelled nearly like ``given``."""
+    close = get_close_matches(given, known, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

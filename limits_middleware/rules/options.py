@@ -61,6 +61,8 @@ RULE_OPTIONS = {
 CLAMPS = ("clamp_max", "clamp_min")
 TOTALS = ("max_total_bytes", "max_count", "max_total_pixels")
 """The options that add up over all of a rule's matches, and that a pool shares."""
+AS_FLAT = {"max_items": "max_count", "max_json_bytes": "max_bytes"}
+"""What an option for JSON becomes on a form's field or a query parameter."""
 
 Errors: TypeAlias = str | Callable[[Any], Any]
 """A dialect's name, or a function from a Refusal to a Starlette response."""

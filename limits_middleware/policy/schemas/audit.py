@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 
 from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.matching import Match
@@ -10,7 +9,7 @@ from limits_middleware.policy.schemas.bounds import Bounds
 from limits_middleware.policy.schemas.derive import BODY_METHODS
 from limits_middleware.policy.schemas.inputs import Input, body_of, query_of
 from limits_middleware.policy.schemas.operations import Operation
-from limits_middleware.rules.errors import PolicyError
+from limits_middleware.rules.errors import PolicyError, suggestion
 from limits_middleware.rules.paths import Path, Wildcard, format_path
 from limits_middleware.rules.table import FREE, Node, Table
 
@@ -100,7 +99,7 @@ def idle_rules(policy: CompiledPolicy, operations: Sequence[Operation]) -> Itera
             continue
         if not met:
             names = [operation.matches[0] for operation in operations]
-            yield f"{route.name}: the app has no such route.{_advice(route.name, names)}"
+            yield f"{route.name}: the app has no such route.{suggestion(route.name, names)}"
         elif is_hidden:
             yield f"{route.name}: an earlier route takes all of its requests."
         elif all(operation.spec is not None for operation in met):
@@ -118,7 +117,7 @@ def idle_rules_of_tools(policy: CompiledPolicy, tools: Mapping[str, Input]) -> I
             if (name := group.removeprefix("tools.")) in tools:
                 yield from _idle_in(route, group, [tools[name].bounds])
             else:
-                yield f"{route.name}: the server has no tool {name!r}.{_advice(name, [*tools])}"
+                yield f"{route.name}: the server has no tool {name!r}.{suggestion(name, [*tools])}"
 
 
 def _mcp_routes(policy: CompiledPolicy) -> Iterator[Route]:
@@ -146,7 +145,7 @@ def _idle_in(route: Route, group: str, schemas: Sequence[Bounds | None]) -> Iter
         if not any(_has_path(bounds, rule.path) for bounds in schemas):
             known = [path for bounds in schemas for path, _ in _nested(bounds, Table(), FREE, ())]
             place = f"{route.name}: {group}: {rule.text}"
-            yield f"{place} is not in the app's schema.{_advice(rule.text, known)}"
+            yield f"{place} is not in the app's schema.{suggestion(rule.text, known)}"
 
 
 def _has_path(bounds: Bounds | None, path: Path) -> bool:
@@ -158,8 +157,3 @@ def _has_path(bounds: Bounds | None, path: Path) -> bool:
     named = [found for key, found in bounds.properties.items() if step in (key, Wildcard.KEY)]
     others = [bounds.other] if bounds.expects_others or not bounds.properties else []
     return "object" in bounds.sizes and any(_has_path(inner, rest) for inner in named + others)
-
-
-def _advice(given: str, known: Sequence[str]) -> str:
-    close = get_close_matches(given, known, n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""

@@ -8,6 +8,7 @@ from typing import Any
 from limits_middleware.policy.schemas.bounds import Bounds
 from limits_middleware.policy.schemas.declared import Declared
 from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.options import AS_FLAT
 from limits_middleware.rules.paths import Path, Wildcard, format_path
 from limits_middleware.rules.rule import Rule
 from limits_middleware.rules.table import STRING_OPTIONS
@@ -98,8 +99,7 @@ def flat_rule(bounds: Bounds | None, declared: Declared) -> Rule | None:
     if is_only_text(bounds) and bounds is not None:
         options["max_chars"] = bounds.sizes["string"]
     given = declared.options | declared.below.get(Wildcard.ITEM, Declared()).options
-    renamed = {"max_items": "max_count", "max_json_bytes": "max_bytes"}
-    options |= {renamed.get(option, option): value for option, value in given.items()}
+    options |= {AS_FLAT.get(option, option): value for option, value in given.items()}
     options = {option: value for option, value in options.items() if value != UNLIMITED}
     return Rule(**options) if options else None
 
