@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from demo_app.errors import Problem
@@ -30,8 +30,6 @@ class Import:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        route = RoutePolicy("POST /", fields={"media": MEDIA_BYTES}, max_body=None)
-        self._images = Policy([route], limits=context.limits)
         self._skipped: list[tuple[int, str]] = []
         self._counts = Counter[str]()
         self._skipped_count = self._next_offset = 0
@@ -88,6 +86,12 @@ class Import:
         """Here, and not by a rule, since an older store may have one that is too large now."""
         if media is not None:
             self._images.check("POST /", {"media": media.bytes_b64})
+
+    @cached_property
+    def _images(self) -> Policy:
+        """Most imports have no media, and an Import is made on the event loop."""
+        route = RoutePolicy("POST /", fields={"media": MEDIA_BYTES}, max_body=None)
+        return Policy([route], limits=self._context.limits)
 
     def _times(self, given: Dated, expires_at: float | None) -> dict[str, Any]:
         def seconds(moment: datetime | None) -> float | None:
