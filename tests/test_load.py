@@ -104,7 +104,7 @@ def test_a_noisy_neighbour_finds_a_guard_without_shares(serving, share, more):
 
 def test_the_neighbour_does_not_wait_for_a_refusal_that_never_comes(serving):
     with serving(SMALL | {"max_spool": 0, "max_wait": "none"}) as load:
-        code, results = load("--neighbour", "--only", "stalls")
+        code, results = load("--neighbour", "--only", "stalls", samples=SAMPLE)
     [result] = results.values()
     assert (code, "shorter max_wait" in result["advice"]) == (2, True)
 
