@@ -14,8 +14,8 @@ from benchmarks.dearest import zstd
 from benchmarks.report import MIB, mib, table
 from benchmarks.servers import Server
 from benchmarks.traffic import compiling, guarded, measure
-from limits_middleware.cli.load.payloads import string
-from limits_middleware.cli.load.scenario import Scenario
+from limits_middleware.load.payloads import string
+from limits_middleware.load.scenario import Scenario
 
 BUDGET = 256 * MIB
 SPACES = b" " * (64 * MIB)

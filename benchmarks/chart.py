@@ -11,7 +11,7 @@ from benchmarks.overload import load
 from benchmarks.report import MIB, table
 from benchmarks.servers import ROOT
 from benchmarks.traffic import compiling, guarded, measure
-from limits_middleware.cli.load.payloads import string
+from limits_middleware.load.payloads import string
 
 CAPACITY = SEATS / SLOW
 GUARDS: dict[str, tuple[str, list[str], str]] = {  # GUARD, uvicorn's flags, and a colour

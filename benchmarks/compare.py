@@ -4,9 +4,9 @@ from benchmarks.apps import COMPILE
 from benchmarks.report import mib, table
 from benchmarks.traffic import Measured, guarded, measure
 from limits_middleware import Policy
-from limits_middleware.cli.load.payloads import size_of
-from limits_middleware.cli.load.scenario import Scenario
-from limits_middleware.cli.load.scenarios import Planner
+from limits_middleware.load.payloads import size_of
+from limits_middleware.load.scenario import Scenario
+from limits_middleware.load.scenarios import Planner
 
 GUARDS = {
     "none": "No guard",

@@ -7,8 +7,8 @@ import brotli
 
 from benchmarks.report import MIB, mib, table
 from benchmarks.traffic import guarded, measure
-from limits_middleware.cli.load.payloads import Payload, Repeat, gzipped, size_of, stream, string
-from limits_middleware.cli.load.scenario import Scenario
+from limits_middleware.load.payloads import Payload, Repeat, gzipped, size_of, stream, string
+from limits_middleware.load.scenario import Scenario
 
 GIB_OF_JSON: Payload = (b"[", string(1024 * MIB - 4), b"]")
 RECORD = b'{"fact":"%b"}\n' % (b"x" * 1012)

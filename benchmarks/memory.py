@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from benchmarks.report import MIB, mib, table
 from benchmarks.traffic import compiling, guarded, measure
-from limits_middleware.cli.load.client import Outcome, Target, send
-from limits_middleware.cli.load.payloads import Payload, array, string
+from limits_middleware.load.client import Outcome, Target, send
+from limits_middleware.load.payloads import Payload, array, string
 
 BUDGET = 256 * MIB
 STALLED, IDLE_TIMEOUT, PATIENCE = 1000, 8, 20

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.servers import Server, asgi, running
-from limits_middleware.cli.load.client import Outcome, Target, send
-from limits_middleware.cli.load.payloads import Payload, array
-from limits_middleware.cli.load.scenario import Scenario
-from limits_middleware.cli.load.watch import Sampler, probe
+from limits_middleware.load.client import Outcome, Target, send
+from limits_middleware.load.payloads import Payload, array
+from limits_middleware.load.scenario import Scenario
+from limits_middleware.load.watch import Sampler, probe
 
 
 @dataclass(frozen=True)

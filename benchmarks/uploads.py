@@ -7,8 +7,8 @@ import psutil
 
 from benchmarks.report import MIB, table
 from benchmarks.traffic import compiling, guarded, measure
-from limits_middleware.cli.load.payloads import Repeat, string
-from limits_middleware.cli.load.scenario import Scenario
+from limits_middleware.load.payloads import Repeat, string
+from limits_middleware.load.scenario import Scenario
 
 ROUNDS = 5
 NOISE = bytes(byte * 167 % 256 for byte in range(256)) * 4

@@ -19,9 +19,9 @@ from benchmarks.servers import ROOT, asgi, demo, running
 from limits_middleware import Policy, Rule
 from limits_middleware.refusal import format_amount
 from limits_middleware.rules.options import OPTIONS, ROUTE_SETTINGS, ProcessSettings, RouteSettings
-from tests import frameworks
-from tests.harness import call, dumps
-from tests.pictures import data_url, png_claiming
+from tests.support import frameworks
+from tests.support.harness import call, dumps
+from tests.support.pictures import data_url, png_claiming
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIMITS_PAGE = ROOT / "docs" / "limits.md"

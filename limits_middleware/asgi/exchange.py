@@ -3,9 +3,9 @@
 from starlette.types import Message, Receive, Scope, Send
 
 from limits_middleware.asgi.deadlines import Arrival, Clock, receive_within
-from limits_middleware.asgi.drain import Upload, drain, send_refusal
 from limits_middleware.asgi.gate import Ticket
 from limits_middleware.asgi.intake import Intake
+from limits_middleware.asgi.refuse import Upload, drain, send_refusal
 from limits_middleware.capacity.buffer import Buffer
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.headers import BodyHeaders

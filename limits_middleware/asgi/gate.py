@@ -9,12 +9,12 @@ from starlette.types import Scope
 
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.clients import identifier
-from limits_middleware.asgi.wrapped import PathReader
 from limits_middleware.capacity.capacity import Capacity, Reserved
 from limits_middleware.capacity.lease import Lease
-from limits_middleware.capacity.quota import Charge, Quotas, charges_for
+from limits_middleware.capacity.quotas.counts import Charge, Quotas, charges_for
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
+from limits_middleware.frameworks.layers import PathReader
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.policy import Policy
@@ -24,7 +24,7 @@ from limits_middleware.scan.glance import NO_BODY, glance_at_query
 from limits_middleware.scan.verdict import Verdict
 
 if TYPE_CHECKING:
-    from limits_middleware.capacity.quota_store import Store
+    from limits_middleware.capacity.quotas.store import Store
 
 _DRY_RUN_SHARE = 1 / 8  # of the budget
 
@@ -53,7 +53,7 @@ class Gate:
     def _open_store(self) -> "Store | None":
         if self.process.quota_store is None:
             return None
-        from limits_middleware.capacity.quota_store import Store  # needs an extra
+        from limits_middleware.capacity.quotas.store import Store  # needs an extra
 
         timeout, pause = self.limits.QUOTA_STORE_TIMEOUT / 1000, self.limits.QUOTA_STORE_PAUSE
         return Store(self.process.quota_store, timeout, pause, self.observer.store_changed)

@@ -5,10 +5,10 @@ from functools import partial
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.asgi.deadlines import Arrival, receive_within
-from limits_middleware.asgi.drain import Upload, send_refusal
 from limits_middleware.asgi.exchange import Exchange
 from limits_middleware.asgi.gate import Ticket
 from limits_middleware.asgi.leaving import ClientLeft, wait_unless_client_leaves
+from limits_middleware.asgi.refuse import Upload, send_refusal
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.capacity.buffer import Buffer
 from limits_middleware.refusal import LimitExceeded

@@ -14,10 +14,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from limits_middleware.asgi.deadlines import lacks_a_task
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.held import hold
-from limits_middleware.asgi.mismatches import mismatches
-from limits_middleware.asgi.recording import Recording
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.websocket import converse
+from limits_middleware.frameworks.mismatches import mismatches
+from limits_middleware.learn.recording import Recording
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal

@@ -4,9 +4,9 @@ from argparse import Namespace
 from shutil import get_terminal_size
 from textwrap import fill
 
-from limits_middleware.asgi.protect import protection_of
 from limits_middleware.cli.common import OK, REFUSED, print_json
 from limits_middleware.cli.sources import read_source
+from limits_middleware.frameworks.protect import protection_of
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas import audit
 from limits_middleware.policy.schemas.derive import tool_inputs

@@ -9,11 +9,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from limits_middleware.rules.errors import UsageError as UsageError
+
 OK, REFUSED, USAGE = 0, 1, 2
-
-
-class UsageError(Exception):
-    """Printed without a traceback, for exit code 2."""
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from textwrap import fill
 
 from limits_middleware.cli.common import OK, UsageError
-from limits_middleware.observe.sizes import folder
-from limits_middleware.observe.sizes.learning import ENOUGH, Learned, learn
-from limits_middleware.observe.sizes.tree import RouteSizes
+from limits_middleware.learn import folder
+from limits_middleware.learn.learning import ENOUGH, Learned, learn
+from limits_middleware.learn.tree import RouteSizes
 from limits_middleware.policy.writing import quoted, to_toml
 
 _MOST_LISTED = 20

@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_load_arguments(
         command(
             "load", "send a server payloads that are past its policy's caps",
-            "http://127.0.0.1:8000 --app main:app --probe /health", "load.command",
+            "http://127.0.0.1:8000 --app main:app --probe /health", "load",
         )
     )  # fmt: skip
     return parser

@@ -6,12 +6,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from limits_middleware.asgi.described import operations_of
 from limits_middleware.asgi.middleware import LimitsMiddleware
-from limits_middleware.asgi.protect import protection_of
-from limits_middleware.asgi.served import served_by
-from limits_middleware.asgi.wrapped import layers
 from limits_middleware.cli.common import UsageError, load_app, require_extra
+from limits_middleware.frameworks.layers import layers
+from limits_middleware.frameworks.openapi import operations_of
+from limits_middleware.frameworks.protect import protection_of
+from limits_middleware.frameworks.routes import served_by
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas.operations import Operation, operations
 

@@ -1,4 +1,4 @@
-"""What a wrong policy raises."""
+"""What a wrong policy, or a wrong command, raises."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,10 @@ from difflib import get_close_matches
 
 class PolicyError(ValueError):
     """A policy can't be built. The message gives the place and what to change."""
+
+
+class UsageError(Exception):
+    """A command can't do what it was asked. It is printed without a traceback."""
 
 
 @contextmanager

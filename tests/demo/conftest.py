@@ -1,14 +1,11 @@
-import time
 from contextlib import ExitStack
 
 import pytest
 from starlette.testclient import TestClient
 
 from benchmarks.servers import demo, running
-from demo_app.errors import Problem
 from demo_app.service import Memory
 from demo_app.web.app import create_app
-from limits_middleware import LimitExceeded
 
 
 @pytest.fixture
@@ -44,30 +41,3 @@ def server(tmp_path_factory):
     with running(demo(folder / "memory.db", "--ingest-root", folder)) as started:
         yield started
         assert "Traceback" not in started.log
-
-
-def failure(call, **arguments):
-    """The status, and the limit or else the detail."""
-    with pytest.raises((LimitExceeded, Problem)) as caught:
-        call(**arguments)
-    if isinstance(caught.value, Problem):
-        return caught.value.status, caught.value.detail
-    return caught.value.refusal.status, caught.value.refusal.limit
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def settle(memory):
-    """Wait for the background worker."""
-    until(
-        lambda: (
-            not any(
-                map(memory.status().get, ("autograph_queued", "autograph_behind", "unembedded"))
-            )
-        )
-    )

@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from benchmarks.servers import asgi, demo, running
 from demo_app.web.app import create_app
 from limits_middleware import limits
-from tests.demo.conftest import until
+from tests.support.demo import until
 
 
 def served(server, host, **headers):

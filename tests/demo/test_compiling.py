@@ -8,7 +8,7 @@ import pytest
 
 from demo_app.service import Memory
 from limits_middleware import limits
-from tests.demo.conftest import failure
+from tests.support.demo import failure
 
 ASK = {"query": "database", "token_budget": 10**6}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from limits_middleware import limits
-from tests.demo.conftest import settle, until
+from tests.support.demo import settle, until
 
 
 def tell(memory, lines):

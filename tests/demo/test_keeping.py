@@ -20,7 +20,7 @@ from benchmarks.servers import demo, running
 from demo_app.service import Memory
 from demo_app.web.app import create_app
 from limits_middleware import limits
-from tests.demo.conftest import settle
+from tests.support.demo import settle
 
 VERSION_1 = Path(__file__).parent / "version_1"
 

@@ -7,7 +7,7 @@ import pytest
 
 from demo_app.errors import StartupError
 from limits_middleware import limits
-from tests.demo.conftest import failure, settle
+from tests.support.demo import failure, settle
 
 
 def contents(result):

@@ -14,7 +14,7 @@ from mcp import Client, StdioServerParameters
 from benchmarks.servers import ROOT
 from demo_app.service import OPERATIONS
 from limits_middleware import Limit, limits
-from tests.pictures import png_claiming
+from tests.support.pictures import png_claiming
 
 
 def configured(tmp_path):

@@ -17,7 +17,7 @@ import pytest
 from benchmarks.servers import ROOT, demo, free_port, running
 from demo_app.service import Memory
 from limits_middleware import Policy, limits
-from tests.demo.conftest import failure, until
+from tests.support.demo import failure, until
 
 
 def lines(*records):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from limits_middleware import limits
-from tests.demo.conftest import failure
+from tests.support.demo import failure
 
 ASK = {"query": "q", "token_budget": 10_000}
 

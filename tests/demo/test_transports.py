@@ -12,7 +12,7 @@ from websockets.exceptions import InvalidStatus
 from demo_app.errors import Problem
 from demo_app.service import OPERATIONS
 from limits_middleware import LimitExceeded, limits
-from tests.pictures import png_claiming
+from tests.support.pictures import png_claiming
 
 MEDIA = limits.MAX_MEDIA_BYTES
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.demo.conftest import failure, settle, until
+from tests.support.demo import failure, settle, until
 
 
 def contents(result):

@@ -13,9 +13,9 @@ from limits_middleware import LimitExceeded, Policy, PolicyError, RoutePolicy, R
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspection import Inspection, inspect_whole
 from limits_middleware.scan.json.events import MALFORMED, OVER
-from tests import samples
-from tests.harness import route, split
-from tests.twins import assert_twins_agree, plan_for
+from tests.support import samples
+from tests.support.harness import route, split
+from tests.support.twins import assert_twins_agree, plan_for
 
 _rng = random.Random(0)
 PLANS = [plan_for(samples.fields(samples.rules(_rng)), **samples.settings(_rng)) for _ in range(12)]

@@ -1,0 +1,169 @@
+"""The subcommand: check where it is aimed, run, and print the report."""
+
+import asyncio
+import ipaddress
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from shutil import get_terminal_size
+from time import perf_counter
+from urllib.parse import quote, urlsplit
+
+import psutil
+
+from limits_middleware.cli.common import OK, REFUSED, USAGE, UsageError, print_json
+from limits_middleware.cli.sources import policy_of_app
+from limits_middleware.load import watch
+from limits_middleware.load.client import Target
+from limits_middleware.load.judging import FAILED, HELD
+from limits_middleware.load.neighbour import neighbour_jobs, second_client
+from limits_middleware.load.report import print_report, say
+from limits_middleware.load.runner import Job, Run
+from limits_middleware.load.samples import read_sample
+from limits_middleware.load.scenarios import Planner
+from limits_middleware.load.traffic import quota_jobs, rate_jobs
+from limits_middleware.policy.policy import Policy
+from limits_middleware.refusal import format_amount
+
+_NEEDS = {"max_probe_ms": "probe", "max_rss": "pid", "rate": "sample"}
+
+
+def run(options: Namespace) -> int:
+    started = perf_counter()
+    if bool(options.policy) == bool(options.app):
+        raise UsageError("give the server's policy with either --policy FILE or --app module:app.")
+    for flag, needed in _NEEDS.items():
+        if getattr(options, flag) is not None and not getattr(options, needed):
+            raise UsageError(f"--{flag.replace('_', '-')} needs --{needed}.")
+    target = Target(*_address(options.url, allow_remote=options.allow_remote), options.header)
+    policy = Policy.from_toml(options.policy) if options.policy else policy_of_app(options.app)
+    samples = [read_sample(policy.compiled, *given) for given in options.sample]
+    probe, rss = _meters(options, target)
+    planner = Planner(policy, at_cap=options.at_cap, samples=samples)
+    progress = _Progress(started + options.duration)
+    gates = options.max_probe_ms, options.max_rss
+    runner = Run(target, options.concurrency, progress.end, progress.show, probe, rss, *gates)
+    jobs = [job for job in _jobs(options, policy, planner, runner) if options.only in job.name]
+    slow = [s for s in planner.scenarios if s.kind == "slow" and options.only in s.name]
+    if not jobs and not slow:
+        raise UsageError("this policy, with these options, gives no scenario to run.")
+    idle_rss, idle_probe, progress.jobs = rss and rss(), probe and (probe() or 0), jobs
+    results = asyncio.run(runner.all(jobs, slow))
+    print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
+    outcomes = {result["outcome"] for result in results}
+    optional = {
+        "--at-cap": options.at_cap,
+        "--neighbour": options.neighbour,
+        "--rate": options.rate,
+    }
+    report = {
+        "passed": FAILED not in outcomes and HELD in outcomes,
+        "scenarios": results,
+        "not_run": len(jobs) + len(slow) - len(results),
+        "left_out": [line for line in planner.left_out if options.only in line],
+        "not_tried": [flag for flag, is_given in optional.items() if not is_given],
+        "idle_rss": idle_rss,
+        "idle_probe_ms": idle_probe and round(1000 * idle_probe, 1),
+        "peak_rss": max((r["peak_rss"] for r in results if r["peak_rss"]), default=None),
+        "seconds": round(perf_counter() - started, 1),
+    }
+    if options.json:
+        print_json(report)
+    else:
+        print_report(report, verbose=options.verbose)
+    return REFUSED if FAILED in outcomes else OK if report["passed"] else USAGE
+
+
+def _jobs(options: Namespace, policy: Policy, planner: Planner, runner: Run) -> Iterator[Job]:
+    """Those that leave the server out of breath, or a client out of quota, come last."""
+    target, process, ordinary = runner.target, policy.compiled.process, planner.ordinary
+    yield from (runner.job_for(s) for s in planner.scenarios if s.kind != "slow")
+    another = partial(second_client, target, process, options.polite_header)
+    if options.neighbour:
+        jobs = [*neighbour_jobs(target, another(), process, ordinary)]
+        if not jobs:
+            raise UsageError("--neighbour needs a route that holds a body. Give one with --sample.")
+        yield from jobs
+    if options.rate:
+        yield from rate_jobs(
+            target, ordinary, options.rate, options.within, len(planner.scenarios) or 1
+        )
+    yield from quota_jobs(
+        lambda: another() or target, ordinary, options.concurrency, made_up=options.at_cap
+    )
+
+
+Meter = Callable[[], float | None] | None
+
+
+def _meters(options: Namespace, target: Target) -> tuple[Meter, Meter]:
+    """The probe's and the RSS's. Raises UsageError unless the server and both are there."""
+    try:
+        socket.create_connection((target.host, target.port), timeout=5).close()
+    except OSError as error:
+        raise UsageError(
+            f"no server answers at {target.authority}: {error.strerror or error}."
+        ) from None
+    probe = None
+    if options.probe:
+        probe = partial(watch.probe, target, "/" + quote(options.probe.lstrip("/"), "/?=&%"))
+        if probe() is None:
+            raise UsageError(f"the probe, GET {options.probe}, fails even without load.")
+    try:
+        return probe, None if options.pid is None else watch.rss_meter(options.pid)
+    except (psutil.Error, ValueError):
+        raise UsageError(f"there is no process {options.pid} to watch.") from None
+
+
+def _address(url: str, *, allow_remote: bool) -> tuple[str, int, str, bool]:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        host, tls = parts.hostname, parts.scheme == "https"
+        port = parts.port or (443 if tls else 80)
+        if not host or not host.encode("idna") or parts.scheme not in ("http", "https"):
+            raise ValueError
+    except ValueError:
+        raise UsageError(f"write the URL like http://127.0.0.1:8000, not {url!r}.") from None
+    if not allow_remote and not _is_loopback(host):
+        raise UsageError(
+            f"{host} is not loopback. If it is yours to load-test, add --allow-remote."
+        )
+    return host, port, quote(parts.path.rstrip("/"), "/%"), tls
+
+
+def _is_loopback(host: str) -> bool:
+    """By its spelling alone: what a name resolves to can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class _Progress:
+    """It says so as soon as the run looks longer than it was asked, or last said, to be."""
+
+    def __init__(self, end: float) -> None:
+        self.end = self._promised = end
+        self.jobs: list[Job] = []
+
+    def show(self, done: int, job: Job) -> None:
+        now, needed = perf_counter(), sum(job.least for job in self.jobs[done:])
+        is_a_terminal = sys.stderr.isatty()
+        if needed > 1 and now + needed > self._promised + 1:
+            self._promised = now + 1.25 * needed + 2
+            print("\r\x1b[K" if is_a_terminal else "", end="", file=sys.stderr)
+            left = format_amount(len(self.jobs) - done, "scenarios")
+            say(
+                f"Past --duration: {left}, once each, will take about {needed:.0f} s.",
+                file=sys.stderr,
+            )
+        if is_a_terminal:
+            line = f"[{done + 1}/{len(self.jobs)}] {job.name}"
+            print(
+                f"\r\x1b[K{line[: get_terminal_size().columns - 1]}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )

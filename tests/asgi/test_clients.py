@@ -1,0 +1,61 @@
+"""Who counts as one client."""
+
+import anyio
+import pytest
+
+from limits_middleware import Policy
+from tests.support.guarded import Guarded, flood
+from tests.support.harness import call, send
+
+
+def by_name(scope):
+    return scope["user"]
+
+
+@pytest.mark.parametrize(
+    ("client", "first", "same", "other"),
+    [
+        ("address", ("10.0.0.1", 1), ("10.0.0.1", 2), ("10.0.0.2", 1)),
+        ("address", ("10.0.0.1", 1), ("::ffff:10.0.0.1", 1), ("::ffff:10.0.0.2", 1)),
+        ("address", ("2001:db8::1", 1), ("2001:DB8:0:0:f::%eth0", 1), ("2001:db8:0:1::1", 1)),
+        ("address", None, None, ("no:address", 1)),
+        (
+            " Header: X-Api-Key",
+            {"x-api-key": "SECRET"},
+            {"X-API-Key": "SECRET"},
+            {"x-api-key": "b"},
+        ),
+        ("header:X-Api-Key", {}, {"x-api-key": ""}, {"x-api-key": "127.0.0.1"}),
+        (by_name, "SECRET", "SECRET", "b"),
+    ],
+)
+async def test_who_counts_as_one_client(client, first, same, other, caplog):
+    def options(who):
+        return {{dict: "headers", str: "user"}.get(type(who), "client"): who}
+
+    guarded = Guarded(client=client, max_concurrent_per_client=1)
+    async with anyio.create_task_group() as tasks:
+        await flood(guarded, tasks, 1, b"", "first", **options(first))
+        answer = await call(guarded.app, **options(same))
+        await flood(guarded, tasks, 1, b"", "other", **options(other))
+        guarded.spy.gate.set()
+    assert (answer.status, answer.headers["retry-after"]) == (429, "1")
+    assert answer.json["detail"] == "This client has more than 1 request at once."
+    assert guarded.running == ["first0", "other0"]
+    assert "SECRET" not in caplog.text + answer.body.decode()
+
+
+def test_a_client_function_that_raises_is_logged_and_the_address_applies(caplog):
+    assert send(Policy(client=by_name), b"{}")[0].status == 200
+    assert "the client function failed" in caplog.text
+
+
+@pytest.mark.parametrize("client", [lambda scope: {}[scope["user"]], lambda scope: object()])
+def test_an_identity_stays_out_of_the_log_and_an_object_is_none(client, caplog):
+    assert send(Policy(client=client), b"{}", user="sec".upper() + "RET")[0].status == 200
+    assert "the client function failed" in caplog.text
+    assert "SECRET" not in caplog.text
+
+
+def test_a_peer_without_a_host():
+    assert send(Policy(), b"{}", client=(None, 0))[0].status == 200

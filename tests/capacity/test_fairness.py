@@ -1,0 +1,118 @@
+"""One client can't shut out another: shares and fair order."""
+
+from functools import partial
+
+import anyio
+import pytest
+
+from tests.support.guarded import (
+    GREEDY,
+    KIB,
+    LARGE,
+    MIB,
+    POLITE,
+    THIRD,
+    Guarded,
+    flood,
+    peer,
+    until,
+)
+from tests.support.harness import converse
+
+
+@pytest.mark.parametrize(("share", "running", "is_served"), [(0.75, 5, True), (1, 7, False)])
+def test_long_requests_leave_room_for_another_client(play, share, running, is_served):
+    async def scenario(tasks):
+        guarded = Guarded(budget="32 MiB", client_share=share)
+        await flood(guarded, tasks, 9, LARGE)
+        assert len(guarded.running) == running
+        await flood(guarded, tasks, 1, LARGE, "polite", **POLITE)
+        assert ("polite0" in guarded.running) == is_served
+        assert guarded.gauge("active_clients") == 2
+
+    play(scenario)
+
+
+def test_small_requests_leave_room_in_the_reserve(play):
+    async def scenario(tasks):
+        guarded = Guarded(budget="8 MiB")
+        await flood(guarded, tasks, 40, b"x" * 100_000)
+        assert guarded.gauge("waiting_requests")
+        await flood(guarded, tasks, 1, b"x" * 100_000, "polite", **POLITE)
+        assert "polite0" in guarded.running
+
+    play(scenario)
+
+
+def test_with_one_address_small_requests_never_wait_behind_large_ones(play):
+    async def scenario(tasks):
+        guarded = Guarded(budget="16 MiB")
+        await flood(guarded, tasks, 1, LARGE, "running")
+        await flood(guarded, tasks, 1, LARGE * 4, "waiting")
+        await flood(guarded, tasks, 8, b"x" * 300_000, "small")  # more than the reserve
+        assert (len(guarded.running), guarded.gauge("waiting_requests")) == (9, 1)
+
+    play(scenario)
+
+
+def test_a_request_that_cannot_fit_holds_back_only_dear_ones(play):
+    async def scenario(tasks):
+        guarded = Guarded(budget="96 MiB", max_body="40 MiB")
+        await flood(guarded, tasks, 1, LARGE * 8, "running", **THIRD)
+        await flood(guarded, tasks, 1, LARGE * 20, "dear")
+        await flood(guarded, tasks, 2, LARGE, "modest", **POLITE)
+        assert guarded.running == ["running0", "modest0"]
+        guarded.spy.calls[0]["scope"]["limits"].release()
+        await until(lambda: "dear0" in guarded.running)
+        assert guarded.gauge("budget_in_use_bytes") <= 96 * MIB
+
+    play(scenario)
+
+
+def test_the_client_that_has_used_least_goes_first(play):
+    async def scenario(tasks):
+        guarded = Guarded(max_concurrent=3)
+        await flood(guarded, tasks, 6, b"")
+        await flood(guarded, tasks, 1, b"", "polite", **POLITE)
+        guarded.spy.gate.set()
+        await until(lambda: len(guarded.answers) == 7)
+        assert guarded.running[3:] == ["polite0", "greedy3", "greedy4", "greedy5"]
+        waits = [entry["scope"]["limits"].waited for entry in guarded.spy.calls]
+        assert (waits[0], waits[3] > 0) == (0, True)
+        assert guarded.registry.get_sample_value("limits_wait_seconds_count", {"route": "*"}) == 4
+        assert guarded.gauge("active_clients") == 0
+
+    play(scenario)
+
+
+def test_websocket_messages_have_a_share_too(play):
+    async def app(scope, receive, send):
+        await receive()
+        served.append(scope["client"])
+        await anyio.sleep_forever()
+
+    async def scenario(tasks):
+        guarded = Guarded(app, budget="32 MiB")
+        for _ in range(9):
+            tasks.start_soon(partial(converse, guarded.app, [LARGE], **GREEDY))
+        await until(lambda: len(served) + guarded.gauge("waiting_requests") == 9)
+        tasks.start_soon(partial(converse, guarded.app, [LARGE], **POLITE))
+        await until(lambda: POLITE["client"] in served)
+
+    served = []
+    play(scenario)
+
+
+async def test_small_requests_past_their_reserve_do_not_starve_a_waiting_large_one():
+    guarded, small = Guarded(budget="8 MiB"), b"x" * (400 * KIB)
+    async with anyio.create_task_group() as tasks:
+        for number in range(4):
+            guarded.start(tasks, number, small, **peer(1))
+        await until(lambda: len(guarded.running) == 4)
+        guarded.start(tasks, "large", b"x" * (3 * MIB), **peer(2))
+        await until(lambda: guarded.gauge("waiting_requests"))
+        guarded.start(tasks, "late", small, **peer(1))
+        await anyio.sleep(0.1)
+        assert len(guarded.running) == 4
+        guarded.spy.gate.set()
+    assert {answer.status for answer in guarded.answers.values()} == {200}

@@ -1,0 +1,31 @@
+"""Fixtures that run a scenario on asyncio and on trio."""
+
+import anyio
+import pytest
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def run(request):
+    def run(scenario):
+        async def bounded():
+            with anyio.fail_after(30):
+                await scenario()
+
+        anyio.run(bounded, backend=request.param)
+
+    return run
+
+
+@pytest.fixture
+def play(run):
+    """Runs a scenario with a task group, and then cancels what is left in it."""
+
+    def play(scenario):
+        async def with_tasks():
+            async with anyio.create_task_group() as tasks:
+                await scenario(tasks)
+                tasks.cancel_scope.cancel()
+
+        run(with_tasks)
+
+    return play

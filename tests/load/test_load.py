@@ -1,0 +1,178 @@
+"""The load tool proves what it says. Each test starts its own server on loopback."""
+
+import json
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from benchmarks.load_demo import load_demo
+from benchmarks.servers import asgi, running
+from limits_middleware.cli.main import main
+from limits_middleware.frameworks.protect import protection_of
+from limits_middleware.load.client import send
+from tests.support import load_app
+
+NOTE = {"title": "t", "text": "x", "tags": [{"name": "a", "weight": 1}]}
+SMALL = {"max_body": "2 MiB", "max_spool": "24 MiB", "budget": "32 MiB", "max_wait": 1}
+
+
+@pytest.fixture
+def serving(tmp_path, capsys):
+    """Gives a function that runs the tool, and returns its exit code and its results by name."""
+
+    @contextmanager
+    def serving(settings, *, guarded=True, **env):
+        def load(*flags, samples=(), as_text=False):
+            for number, (request, body) in enumerate(samples):
+                (file := tmp_path / f"{number}.json").write_text(
+                    json.dumps(body, indent=1), "utf-8-sig"
+                )
+                flags += ("--sample", request, file)
+            arguments = [server.url, "--policy", policy, "--duration", 0, *flags]
+            code = main(["load", *map(str, arguments), *([] if as_text else ["--json"])])
+            out, load.err = capsys.readouterr()
+            return code, out if as_text else {
+                r["scenario"].partition(": ")[2]: r for r in json.loads(out)["scenarios"]
+            }
+
+        protection = protection_of(load_app.build(settings))
+        (policy := tmp_path / "limits.toml").write_text(
+            protection.in_force(protection.own).to_toml()
+        )
+        env["GUARD"] = json.dumps(settings) if guarded else ""
+        with running(asgi("uvicorn", "tests.support.load_app:app"), env) as server:
+            load.server = server
+            yield load
+
+    return serving
+
+
+SAMPLE = [("POST /users/7/notes", NOTE)]
+
+
+def outcomes(results, word=""):
+    return {result["outcome"] for name, result in results.items() if word in name}
+
+
+def test_only_a_sample_gets_a_request_at_the_cap_to_the_handler(serving):
+    with serving({}) as load:
+        code, results = load("--at-cap", "--only", "/notes: t")
+        assert (code, outcomes(results, "at the cap")) == (0, {"inconclusive"})
+        assert "--sample" in results["text max_bytes, at the cap"]["advice"]
+        assert "all held" not in load("--at-cap", "--only", "/notes: t", as_text=True)[1]
+        code, results = load("--at-cap", "--only", "/notes: t", samples=SAMPLE)
+        assert (code, len(results), outcomes(results)) == (0, 7, {"held"})
+        assert load("--at-cap", "--only", "at the cap", samples=SAMPLE)[0] == 2
+        mistyped = load("--only", "/user/7", samples=[("POST /user/7/notes", NOTE)])[1]
+        assert "no such path" in mistyped["the sample itself"]["advice"]
+        form = [("POST /upload", {"name": "n", "file": "@content"})]
+        code, results = load("--at-cap", "--only", "/upload: name", samples=form)
+        assert (code, len(results), outcomes(results)) == (0, 2, {"held"})
+        assert outcomes(load("--only", "pixel bomb")[1]) == {"held"}
+
+
+def test_a_run_that_never_meets_the_guard_proves_nothing(serving):
+    with serving({}, KEYS="1") as load:
+        code, out = load("--only", "/notes", as_text=True)
+        assert (code, "got through" in out, "add credentials with -H" in out) == (2, False, True)
+        assert load("--only", "/notes", "-H", "Key: 1")[0] == 0
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_websockets_and_the_verdict(serving, guarded, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    with serving(SMALL, guarded=guarded) as load:
+        assert load("--only", "/work: max_body")[0] == int(not guarded)
+        code, results = load("--only", "WS /ws: t")
+        assert (code, outcomes(results)) == ((0, {"held"}) if guarded else (1, {"failed"}))
+        code, out = load("--only", "POST /u", "--neighbour", samples=SAMPLE, as_text=True)
+    lines = out.splitlines()
+    assert (code, "FAILED" in lines[0]) == (int(not guarded), not guarded)
+    assert max(map(len, lines)) <= 60
+    assert len(out.rpartition("\n\n")[2].splitlines()) <= 20
+
+
+@pytest.mark.parametrize("share", [0.75, 1])
+@pytest.mark.parametrize("more", [{}, {"client": "header:Key"}, {"max_spool": 0}])
+def test_a_noisy_neighbour_finds_a_guard_without_shares(serving, share, more):
+    with serving(SMALL | more | {"client_share": share}) as load:
+        code, results = load("--neighbour", "--only", "stalls")
+    [result] = results.values()
+    assert (code, result["outcome"]) == ((1, "failed") if share == 1 else (0, "held")), result
+
+
+def test_the_neighbour_does_not_wait_for_a_refusal_that_never_comes(serving):
+    with serving(SMALL | {"max_spool": 0, "max_wait": "none"}) as load:
+        code, results = load("--neighbour", "--only", "stalls", samples=SAMPLE)
+    [result] = results.values()
+    assert (code, "shorter max_wait" in result["advice"]) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("client", "said"), [("address", "by its address"), ("header:Key", "the same key")]
+)
+def test_it_says_when_the_two_were_one_client(serving, client, said):
+    with serving(SMALL | {"client": client}) as load:
+        code, results = load("--neighbour", "--only", "stalls", "--polite-header", "Other: 1")
+    [result] = results.values()
+    assert (code, said in result["failure"]) == (1, True)
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_quotas(serving, guarded):
+    with serving({"quota": ["20 requests/hour", "1 MiB/hour"]}, guarded=guarded) as load:
+        assert load("--only", "quota")[0] == 2
+        code, results = load("--only", "quota", samples=SAMPLE)
+    assert (code, len(results), outcomes(results)) == (
+        (0, 2, {"held"}) if guarded else (1, 2, {"failed"})
+    )
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_rate_past_capacity(serving, guarded):
+    with serving({}, guarded=guarded) as load:
+        code, results = load("--rate", 100, "--only", "rate", samples=[("POST /work", {})])
+    [result] = results.values()
+    assert (code, result["goodput"] < 30 < result["offered"]) == (int(not guarded), True), result
+    assert "will take about" in load.err
+
+
+def test_a_rate_that_was_not_offered_proves_nothing(serving, monkeypatch):
+    async def slowly(*arguments, **keywords):
+        time.sleep(0.05)
+        return await send(*arguments, **keywords)
+
+    monkeypatch.setattr("limits_middleware.load.traffic.send", slowly)
+    with serving({}) as load:
+        code, results = load("--rate", 100, "--only", "rate", samples=SAMPLE)
+    [result] = results.values()
+    assert (code, "lower --rate" in result["advice"]) == (2, True)
+
+
+def test_the_gates(serving):
+    with serving({}) as load:
+        watched = ("--only", "deep", "--probe", "/docs", "--pid", load.server.process.pid)
+        assert load(*watched, "--max-rss", "9GiB", "--max-probe-ms", 50_000)[0] == 0
+        for flag, amount in (("--max-rss", "2MiB"), ("--max-probe-ms", 0.01)):
+            code, results = load(*watched, flag, amount)
+            assert (code, flag in results["deep nesting"]["failure"]) == (1, True)
+
+
+def test_the_policy_can_come_from_the_app(serving, capsys):
+    with serving({}) as load:
+        flags = [
+            "--app",
+            "tests.support.load_app:guarded",
+            "--only",
+            "text max_bytes",
+            "--duration",
+            "0",
+        ]
+        assert main(["load", load.server.url, *flags]) == 0
+    assert "all held" in capsys.readouterr().out
+
+
+def test_the_demo_holds(capsys):
+    assert load_demo("--duration", "0", "--only", "POST /remember: ") == 0
+    assert "held: a neighbour that stalls" in capsys.readouterr().out
