@@ -88,6 +88,7 @@ async def race(*contenders: Work, seconds: float = 1.5) -> list[float]:
     end = perf_counter() + seconds
     while perf_counter() < end or len(times[0]) < 7:
         for work, taken in zip(contenders, times, strict=True):
+            await asyncio.sleep(0.001)  # A server's loop, too, turns between requests.
             start = perf_counter()
             await work()
             taken.append(perf_counter() - start)

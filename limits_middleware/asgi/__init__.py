@@ -1,7 +1,7 @@
-"""The middleware: the part of the lifecycle that waits, and that speaks ASGI.
+"""The middleware: the part of the library that speaks ASGI.
 
-The gate gives each request a Ticket for its route. A transport (held.py, streamed.py or
-websocket.py) moves messages between the server and the app, feeding what arrives to an
-Inspection through an Intake. The ticket then turns the verdict into room to run, or into a
-reply, which drain.py gets to the client. Transports decide nothing themselves.
+The gate gives each request a Ticket, with its route and its lease. A transport (held.py,
+streamed.py or websocket.py) moves messages between the server and the app, and gets a verdict on
+them from a glance or an inspection. ``Ticket.admit`` is the one way from a verdict to a running
+request. A refusal goes out through refuse.py. Transports decide nothing themselves.
 """

@@ -11,10 +11,12 @@ from limits_middleware.scan.verdict import SkippedLine, Verdict
 class Admission:
     """What was done to let a request in. On a WebSocket, it describes the latest message."""
 
+    __slots__ = ("lease", "route", "verdict")
+
     # These belong to the gate's Ticket, which is the one kind of Admission.
     route: Route
     verdict: Verdict
-    lease: Lease | None
+    lease: Lease
 
     @property
     def cost(self) -> int:
@@ -24,7 +26,7 @@ class Admission:
     @property
     def waited(self) -> float:
         """The seconds that it waited for a seat and for memory."""
-        return self.lease.waited if self.lease else 0.0
+        return self.lease.waited
 
     @property
     def would_refuse(self) -> Refusal | None:
@@ -57,7 +59,7 @@ class Admission:
 
     def release(self) -> None:
         """Return the cost early, for a long stream that has dropped its body. Safe to repeat."""
-        raise NotImplementedError
+        self.lease.release((self.lease.capacity.reserve, self.lease.capacity.main))
 
     def __repr__(self) -> str:
         return f"Admission(cost={self.cost}, clamped={self.clamped}, skipped={self.skipped_count})"

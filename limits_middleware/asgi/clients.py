@@ -7,7 +7,7 @@ from uuid import UUID
 
 from starlette.types import Scope
 
-from limits_middleware.capacity.ledger import ClientKey
+from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.observe.observer import Observer
 from limits_middleware.rules.options import Client
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from limits_middleware.asgi.turns import Turns
-from limits_middleware.capacity.buffer import Buffer
+from limits_middleware.capacity.buffer import Buffer, pin
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.scan.inspection import DONE, Inspection
@@ -97,9 +97,9 @@ class Intake:
     async def _reserve(self, size: int) -> None:
         try:
             if size > self._reserved:
-                await self._lease.pin(size - self._reserved)
+                await pin(self._lease, size - self._reserved, size)
             else:
-                self._lease.let_go(self._reserved - size)
+                self._lease.release(self._lease.capacity.for_bodies, self._reserved - size)
         except LimitExceeded:
             self.inspection.stop()  # without its memory, it can't even look for the caller
             raise

@@ -1,6 +1,5 @@
 """The middleware: it gets a ticket for each request, and hands it to a transport."""
 
-import asyncio
 import os
 import sys
 import warnings
@@ -11,20 +10,24 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from limits_middleware.asgi.deadlines import lacks_a_task
+from limits_middleware.asgi.body import ClientLeft
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.held import hold
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.websocket import converse
 from limits_middleware.frameworks.mismatches import mismatches
 from limits_middleware.learn.recording import Recording
+from limits_middleware.loops import in_a_task, lacks_a_task
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal
-from limits_middleware.rules.options import PROCESS_SETTINGS
+from limits_middleware.rules.errors import suggestion
+from limits_middleware.rules.options import PROCESS_SETTINGS, SETTINGS
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
+
+_KEYWORDS = ("policy", "policy_for", "on_refusal", "metrics", "record")
 
 
 def check_arguments(
@@ -34,8 +37,13 @@ def check_arguments(
     on_refusal: object = None,
     metrics: object = None,
     record: str | os.PathLike[str] | None = None,
+    **others: object,
 ) -> None:
     """Raises TypeError for a mistake in the middleware's arguments."""
+    for name in others:
+        if name in SETTINGS or name in ("limits", "routes"):
+            raise TypeError(f"{name} belongs in the policy. Pass Policy({name}=...) after the app.")
+        raise TypeError(f"there is no keyword {name!r}.{suggestion(name, [*_KEYWORDS, *SETTINGS])}")
     if policy is not None:
         _check_policy(policy)
     for name, hook in (("policy_for", policy_for), ("on_refusal", on_refusal)):
@@ -104,13 +112,14 @@ class LimitsMiddleware:
         if (kind := scope["type"]) != "http" and kind != "websocket":
             return await self.app(scope, receive, send)
         if self._on_granian and lacks_a_task():
-            return await asyncio.create_task(self(scope, receive, send))
+            return await in_a_task(self(scope, receive, send))
         ticket = scope["limits"] = self._gate.open(scope)
         transport = converse if kind == "websocket" else hold if ticket.route.holds else stream
+        if ticket.route.has_seats:
+            send = ticket.following(send)
         try:
             await transport(self.app, ticket, scope, receive, send)
+        except ClientLeft:
+            pass
         finally:
-            if ticket.lease is not None:
-                ticket.lease.close()
-            elif ticket.reserved:
-                self._gate.capacity.give_back(ticket.reserved)
+            ticket.lease.close()

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.dialects.dialect import Reply
 
-_LAST_WORDS = 0.1  # seconds
+_LINGER = 0.1  # seconds
 _MESSAGES_PER_TURN = 64  # a server may hand over thousands without ever yielding
 
 
@@ -87,7 +87,7 @@ async def _end_unread(receive: Receive, send: Send, rest: bytes, *, ask: bool) -
     async def discard() -> None:
         with discarding:
             if not ask:
-                await anyio.sleep(_LAST_WORDS)  # only if that send() turns out to be stuck
+                await anyio.sleep(_LINGER)  # only if that send() turns out to be stuck
             while (await receive())["type"] == "http.request":
                 await anyio.lowlevel.checkpoint()
 
@@ -98,4 +98,4 @@ async def _end_unread(receive: Receive, send: Send, rest: bytes, *, ask: bool) -
         tasks.start_soon(discard)
         with suppress(OSError):
             await send({"type": "http.response.body", "body": rest})
-        discarding.deadline = anyio.current_time() + (_LAST_WORDS if ask else 0)
+        discarding.deadline = anyio.current_time() + (_LINGER if ask else 0)

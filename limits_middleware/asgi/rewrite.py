@@ -25,11 +25,11 @@ async def call_app(
     verdict: Verdict,
     size: int | None = None,
 ) -> None:
-    """``size`` is the body's, where it was rewritten."""
+    """``size`` is that of a body that was held."""
     changes: dict[str, object] = {}
     if verdict.query is not None:
         changes["query_string"] = verdict.query
-    if size is not None:
+    if size is not None and verdict.rewritten:
         changes["headers"] = _matching_headers(scope["headers"], verdict, size)
     changed = {**scope, **changes} if changes else scope
     try:

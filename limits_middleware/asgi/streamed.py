@@ -8,11 +8,15 @@ from collections import deque
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.asgi.exchange import Exchange
-from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.body import Body, ClientLeft
+from limits_middleware.asgi.intake import Intake
 from limits_middleware.asgi.rewrite import call_app
+from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.scan.glance import NO_BODY, glance
-from limits_middleware.scan.json.engine import declares_little
+from limits_middleware.scan.steps import STEP_BYTES
+from limits_middleware.scan.verdict import Verdict
+
+_MOST_READ_AHEAD = 64  # messages
 
 
 class ResponseAborted(RuntimeError):
@@ -20,139 +24,100 @@ class ResponseAborted(RuntimeError):
 
 
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-    route, plan = ticket.route, ticket.route.plan
-    if (
-        not route.enforced
-        and route.needs_only_memory
-        and declares_little(scope["headers"], plan.glance_size)
-        and (plan.query is None or ticket.glance_at_query(plan.query, scope))
-    ):
-        return await _report_at_a_glance(app, ticket, scope, receive, send)
-    exchange = _Streamed(ticket, scope, receive, send)
+    body = (_Checked if ticket.route.enforced else _DryRun)(ticket, scope, receive)
+    charged = None
     try:
-        await exchange.admit()
-        await (exchange.enforce(app) if ticket.route.enforced else exchange.report(app))
+        if await ticket.admit(expected := await body.begin(), body) is None:
+            charged = expected.size
+        await body.run(app, send)
     finally:
-        await exchange.intake.close()
-        await exchange.charge_the_rest()
+        if body.intake is not None:
+            await body.intake.close()
+            if charged is not None:
+                await ticket.charge_late(body.intake.verdict().size - charged)
 
 
-async def _report_at_a_glance(
-    app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
-) -> None:
-    """A dry run of a request that looks small. It gets a full inspection only if it needs one."""
-    exchange: _Streamed | None = None
-    has_passed = False
-    as_it_came = {"headers": scope["headers"][:], "query_string": scope.get("query_string", b"")}
+class _Streamed(Body):
+    _unchecked: deque[Message]
+    """What has been fed to the inspection. It outlasts a cancelled ``receive()``."""
 
-    async def receive_glancing() -> Message:
-        nonlocal exchange, has_passed
-        if exchange is not None:
-            return await exchange.receive_reported()
-        message = await receive()
-        if has_passed or message["type"] != "http.request":
-            return message
-        if exchange is None and not message.get("more_body"):
-            body = message.get("body")
-            verdict = (
-                glance(ticket.route.plan, body, ticket.gate.wants_tallies) if body else NO_BODY
-            )
-            if has_passed := verdict is not None:
-                ticket.pass_now(verdict or NO_BODY)
-                return message
-        exchange = exchange or _Streamed(ticket, {**scope, **as_it_came}, receive, send)
-        return await exchange.receive_reported(message)
-
-    try:
-        await app(scope, receive_glancing, send)
-    finally:
-        if exchange is not None:
-            exchange.conclude_dry_run()
-            await exchange.intake.close()
-        elif not has_passed:
-            ticket.pass_now(NO_BODY)
-
-
-class _Streamed(Exchange):
-    _responding = _responded = _reported = False
-    _charged: int | None = None  # bytes, once it has been admitted
-
-    def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-        super().__init__(ticket, scope, receive, send)
-        self._unchecked: deque[Message] = deque()  # these outlast a cancelled receive()
-
-    async def admit(self) -> None:
-        """The body is yet to come, so a quota is charged for the length that it declares."""
-        ticket, intake = self.ticket, self.intake
-        await intake.advance()
+    async def begin(self) -> Verdict:
+        """The verdict on the headers. Its size is the declared one, for the quotas."""
+        await (intake := self._start_inspection()).advance()
         # It takes at least a byte, or a client that declares nothing would never be stopped.
-        expected = max(self.headers.length, 1)
-        outcome = await ticket.take_room(intake.verdict()._replace(size=expected), self.scope)
-        if outcome.refusal is None:
-            self._charged = expected
-        else:
-            intake.fail(outcome.refusal)
-        ticket.verdict = outcome
+        return intake.verdict()._replace(size=max(self.headers.length, 1))
 
-    async def charge_the_rest(self) -> None:
-        if self._charged is not None and self.ticket.route.quotas:
-            await self.ticket.charge_late(self.intake.verdict().size - self._charged, self.scope)
+    def _start_inspection(self) -> Intake:
+        self._unchecked = deque()
+        return self.inspect()
 
-    async def enforce(self, app: ASGIApp) -> None:
-        ticket, intake = self.ticket, self.intake
-        try:
-            if intake.refusal is None:
-                await call_app(app, self.scope, self._receive_checked, self._send, ticket.verdict)
-        except Exception:
-            if intake.refusal is None:
-                raise  # otherwise it is the app's way of noticing the disconnect
-        ticket.conclude(intake.verdict(), self.scope)
-        if intake.refusal is not None and not self._responding:
-            await self.refuse(intake.refusal)
-        elif intake.refusal is not None and not self._responded:
-            raise ResponseAborted(intake.refusal.detail)
-
-    async def report(self, app: ASGIApp) -> None:
-        try:
-            if self.intake.refusal is not None:
-                self.conclude_dry_run()
-            await app(self.scope, self.receive_reported, self.send)
-        finally:
-            self.conclude_dry_run()
-
-    async def _receive_checked(self) -> Message:
-        while self.intake.refusal is None:
-            if self.ended and not self._unchecked:
-                return await self.receive()
-            message = await self._checked(None if self._unchecked else await self.receive_in_time())
-            if self.ended:
-                self.ticket.verdict = self.intake.verdict()
-            if message is not None and self.intake.refusal is None:
-                return message
-        return {"type": "http.disconnect"}
-
-    async def receive_reported(self, arrived: Message | None = None) -> Message:
-        message = None if arrived is None else await self._checked(arrived)
-        while message is None:
-            message = await self._checked(None if self._unchecked else await self.receive())
-        if self.ended or self.intake.refusal is not None:
-            self.conclude_dry_run()
-        return message
-
-    async def _checked(self, arrived: Message | None) -> Message | None:
+    async def _checked(self, intake: Intake, arrived: Message | None) -> Message | None:
         """Take in what has arrived. Returns the next message, unless another task was quicker."""
         if arrived is not None:
             if arrived["type"] != "http.request" or self.ended:
                 return arrived
             self._unchecked.append(arrived)
-            self.feed(arrived)
-        await self.intake.advance()
+            self.feed(intake, arrived)
+        await intake.advance()
         return self._unchecked.popleft() if self._unchecked else None
 
-    def conclude_dry_run(self) -> None:
-        if not self._reported:
-            self._reported = True
-            self.ticket.conclude(self.intake.dry_verdict(), self.scope)
+    async def store(self) -> None:
+        """Nothing has arrived yet."""
+
+    async def watch(self) -> None:
+        """A disconnect comes after the body, so this reads ahead, as far as a small body goes."""
+        lease, size = self.ticket.lease, sum(len(m.get("body", b"")) for m in self._unchecked)
+        pool = lease.capacity.small_bodies
+        if self.intake and (pool in lease.held or lease.try_take(pool, STEP_BYTES)):
+            while size < STEP_BYTES and len(self._unchecked) < _MOST_READ_AHEAD:
+                self.asked = True
+                if (message := await self.receive())["type"] != "http.request":
+                    raise ClientLeft
+                if self.ended:
+                    break
+                self._unchecked.append(message)
+                self.feed(self.intake, message)
+                size += len(message.get("body", b""))
+
+
+class _Checked(_Streamed):
+    """For ``hold = false``."""
+
+    intake: Intake
+    _is_responding = _has_responded = False
+
+    async def run(self, app: ASGIApp, send: Send) -> None:
+        ticket, intake, self._server_send = self.ticket, self.intake, send
+        ticket.lease.release(
+            [ticket.lease.capacity.small_bodies]
+        )  # What it read ahead goes on now.
+        if ticket.verdict.refusal is not None:
+            intake.fail(ticket.verdict.refusal)
+        try:
+            if intake.refusal is None:
+                await call_app(app, self.scope, self._receive, self._send, ticket.verdict)
+        except Exception:
+            if intake.refusal is None:
+                raise  # Otherwise it is the app's way of noticing the disconnect.
+        ticket.verdict = intake.verdict()
+        ticket.report(self.scope)
+        if intake.refusal is not None and not self._is_responding:
+            await self.refuse(intake.refusal, send)
+        elif intake.refusal is not None and not self._has_responded:
+            raise ResponseAborted(intake.refusal.detail)
+
+    async def _receive(self) -> Message:
+        intake = self.intake
+        while intake.refusal is None:
+            if self.ended and not self._unchecked:
+                return await self.receive()
+            arrived = None if self._unchecked else await self.receive_in_time(intake)
+            message = await self._checked(intake, arrived)
+            if self.ended:
+                self.ticket.verdict = intake.verdict()
+            if message is not None and intake.refusal is None:
+                return message
+        return {"type": "http.disconnect"}
 
     async def _send(self, message: Message) -> None:
         if self.intake.refusal is not None:
@@ -162,7 +127,63 @@ class _Streamed(Exchange):
                 raise OSError("The request was refused.")
             return
         if message["type"] == "http.response.start":
-            self._responding = True
-        elif self._responding:  # before that there are only hints, which commit us to nothing
-            self._responded = not message.get("more_body")
-        await self.send(message)
+            self._is_responding = True
+        elif self._is_responding:  # Before that there are only hints, which commit us to nothing.
+            self._has_responded = not message.get("more_body")
+        await self._server_send(message)
+
+
+class _DryRun(_Streamed):
+    """For report mode. A request that looks small is inspected only if a glance is not enough."""
+
+    _is_reported = False
+
+    async def begin(self) -> Verdict:
+        if self.ticket.route.quotas or not self.may_glance():
+            return await super().begin()
+        return NO_BODY
+
+    async def run(self, app: ASGIApp, send: Send) -> None:
+        self._apps_scope = scope = self.scope
+        if self.intake is None:  # The app may change these before it reads the body.
+            self.scope = {
+                "headers": scope["headers"][:],
+                "query_string": scope.get("query_string", b""),
+            }
+        elif self.ticket.verdict.refusal is not None:
+            self.intake.fail(self.ticket.verdict.refusal)
+            self._report()
+        try:
+            await app(scope, self._receive, send)
+        finally:
+            self._report()
+
+    async def _receive(self) -> Message:
+        message = None
+        while message is None:
+            arrived = None if self.intake and self._unchecked else await self.receive()
+            if arrived is not None and self.intake is None and not self._needs_inspection(arrived):
+                return arrived
+            message = await self._checked(
+                intake := self.intake or self._start_inspection(), arrived
+            )
+            if self.ended or intake.refusal is not None:
+                self._report()
+        return message
+
+    def _needs_inspection(self, message: Message) -> bool:
+        if self._is_reported or message["type"] != "http.request":
+            return False
+        verdict = glance(self.ticket.route.plan, message.get("body", b""), self.tallies)
+        if verdict is None or message.get("more_body"):
+            return True
+        self.ticket.verdict = verdict
+        self._report()
+        return False
+
+    def _report(self) -> None:
+        if not self._is_reported:
+            self._is_reported = True
+            if self.intake is not None:
+                self.ticket.verdict = self.intake.dry_verdict()
+            self.ticket.report(self._apps_scope)

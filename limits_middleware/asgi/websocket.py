@@ -4,19 +4,21 @@ from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.body import ClientLeft
 from limits_middleware.asgi.intake import Intake
 from limits_middleware.asgi.rewrite import call_app
+from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.asgi.turns import Turns
 from limits_middleware.capacity.buffer import Buffer
-from limits_middleware.capacity.lease import Lease
 from limits_middleware.dialects.dialect import close_frame
-from limits_middleware.refusal import Refusal
+from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.scan.glance import NO_BODY, glance
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspection import Inspection
+from limits_middleware.scan.verdict import Verdict
 
-_TO_PRIVATE_CODE = 3000  # so that 1009 becomes 4009
+_TO_PRIVATE_CODE = 3000  # With this, 1009 becomes 4009.
 
 
 class _Closed(OSError):
@@ -26,23 +28,22 @@ class _Closed(OSError):
 async def converse(
     app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    plan, socket = ticket.route.plan, _Socket(ticket, scope, receive, send)
-    if plan.query is not None or ticket.route.has_seats:
-        inspection = Inspection(plan, BodyHeaders(), scope.get("query_string", b""))
-        await (handshake := Intake(inspection, ticket.open_lease(scope))).advance()
-        verdict = handshake.verdict()._replace(cost=0)  # only messages are charged
-        ticket.conclude(await ticket.take_room(verdict, scope, quota=False), scope)
+    route, socket = ticket.route, _Socket(ticket, scope, receive, send)
+    ticket.lease.try_take(ticket.lease.capacity.sockets, 1)
+    refusal = await ticket.admit(await socket.handshake(), socket, quota=False)
+    if refusal is not None or route.plan.query is not None or route.has_seats:
+        ticket.report(scope)
     try:
         with suppress(_Closed):
-            if not ticket.route.enforced:
+            if not route.enforced:
                 await app(scope, socket.receive, send)
-            elif ticket.verdict.refusal is not None:
-                await socket.deny(ticket.verdict.refusal)
+            elif refusal is not None:
+                await socket.deny(refusal)
             else:
                 await call_app(app, scope, socket.receive, socket.send, ticket.verdict)
     finally:
         if socket.pending is not None:
-            await socket.pending.intake.close()
+            await socket.pending.close()
 
 
 class _Incoming:
@@ -51,44 +52,101 @@ class _Incoming:
     While it waits it is kept as UTF-8, like any body: as text it could take four times that.
     """
 
-    def __init__(self, ticket: Ticket, lease: Lease, message: Message, data: bytes) -> None:
-        self._ticket, self._key = ticket, "bytes" if message.get("text") is None else "text"
-        enforced = ticket.route.enforced
-        self._message = {**message, self._key: None} if enforced else message
+    _intake: Intake | None = None
+    _is_reported = False
+
+    def __init__(self, ticket: Ticket, message: Message) -> None:
+        self._ticket, self._message = ticket, message
+        self._key = "bytes" if message.get("text") is None else "text"
+        plan, data = ticket.route.plan, self._data()
+        self._verdict = glance(plan, data, () if ticket.gate.has_metrics else None)
+        if self._verdict is None:
+            self._inspect(data)
+
+    def _data(self) -> bytes:
+        content: str | bytes = self._message.get(self._key) or b""
+        return content.encode("utf-8", "surrogatepass") if isinstance(content, str) else content
+
+    def _inspect(self, data: bytes) -> Intake:
+        route, lease = self._ticket.route, self._ticket.lease
         self._body, self._read = Buffer(lease, spool_after=UNLIMITED), bytearray()
-        inspection = Inspection(ticket.route.plan, BodyHeaders(len(data)))
-        self.intake = Intake(inspection, lease, self._body if enforced else None)
-        self.intake.feed(data, last=True)
-        self._concluded = False
+        if route.enforced:
+            self._message = {**self._message, self._key: None}
+        inspection = Inspection(route.plan, BodyHeaders(len(data)))
+        self._intake = Intake(inspection, lease, self._body if route.enforced else None)
+        self._intake.feed(data, last=True)
+        return self._intake
 
     async def admit(self, scope: Scope) -> Message | Refusal:
         ticket = self._ticket
-        await self.intake.advance()
-        if not ticket.route.enforced:
-            await self.intake.close()
-            ticket.conclude(await ticket.take_room(self.intake.dry_verdict(), scope), scope)
-            return self._message
-        if not self._concluded:
-            ticket.conclude(await ticket.take_room(self.intake.verdict(), scope, seat=False), scope)
-            self._concluded = True
-        while self._body.unread and ticket.verdict.refusal is None:
+        if not self._is_reported:
+            ticket.release()  # An attempt that was cancelled may have taken the cost.
+            await ticket.admit(await self._judge(), self, seat=False)
+            ticket.report(scope)
+            self._is_reported = True
+        if ticket.route.enforced and ticket.verdict.refusal is None and self._intake is not None:
+            await self._restore()
+        await self.close()
+        return (ticket.route.enforced and ticket.verdict.refusal) or self._message
+
+    async def _judge(self) -> Verdict:
+        if (intake := self._intake) is None:
+            return self._verdict or NO_BODY
+        await intake.advance()
+        return intake.verdict() if self._ticket.route.enforced else intake.dry_verdict()
+
+    async def _restore(self) -> None:
+        self._body.end_charge()
+        while self._body.unread:
             self._read += await self._body.read()
-        await self.intake.close()
-        content = (
-            self._read.decode("utf-8", "surrogatepass")
-            if self._key == "text"
-            else bytes(self._read)
-        )
-        return ticket.verdict.refusal or {**self._message, self._key: content}
+        is_text, read = self._key == "text", self._read
+        self._message[self._key] = read.decode("utf-8", "surrogatepass") if is_text else bytes(read)
+
+    async def store(self) -> None:
+        if self._intake is None:
+            await (intake := self._inspect(self._data())).advance()
+            if intake.failure is not None:
+                raise LimitExceeded(intake.failure)
+
+    async def watch(self) -> None:
+        """A message that was sent is delivered, even if its client has left since."""
+
+    async def close(self) -> None:
+        if self._intake is not None:
+            await self._intake.close()
 
 
 class _Socket:
-    pending: _Incoming | None = None  # it outlasts a cancelled receive()
-    _disconnect: Message | None = None  # once we have closed the connection
+    pending: _Incoming | None = None
+    """It outlasts a cancelled ``receive()``."""
+    _connect: Message | None = None
+    """The server's first message, if we received it while the handshake waited."""
+    _disconnect: Message | None = None
+    """What the app gets, once we have closed the connection."""
+    _must_yield = False
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-        self._ticket, self._scope = ticket, scope
+        self._ticket, self._scope, self._turns = ticket, scope, Turns()
         self._server_receive, self._server_send = receive, send
+
+    async def handshake(self) -> Verdict:
+        plan, query = self._ticket.route.plan, self._scope.get("query_string", b"")
+        if plan.query is None:
+            return NO_BODY
+        await (
+            intake := Intake(Inspection(plan, BodyHeaders(), query), self._ticket.lease)
+        ).advance()
+        return intake.verdict()._replace(cost=0)  # Only messages are charged.
+
+    async def store(self) -> None:
+        """A handshake has no body."""
+
+    async def watch(self) -> None:
+        """Until the handshake is accepted, only a disconnect can follow the first message."""
+        self._connect = self._connect or await self._server_receive()
+        if self._connect["type"] == "websocket.connect":
+            await self._server_receive()
+        raise ClientLeft
 
     async def send(self, message: Message) -> None:
         if self._disconnect is None:
@@ -98,34 +156,34 @@ class _Socket:
 
     async def receive(self) -> Message:
         while self._disconnect is None:
-            if self.pending is None:
-                lease = self._ticket.open_lease(self._scope)
-                lease.release()  # the app is done with the last message
-                message = await self._server_receive()
-                if message["type"] != "websocket.receive":
-                    return message
-                text, ticket, lease.waited = message.get("text"), self._ticket, 0
-                data = (
-                    message.get("bytes") if text is None else text.encode("utf-8", "surrogatepass")
-                )
-                is_simple = ticket.route.enforced and not ticket.route.quotas
-                verdict = (
-                    glance(ticket.route.plan, data, ticket.gate.wants_tallies) if data else NO_BODY
-                )
-                if verdict is not None and is_simple and ticket.admit_now(verdict, self._scope):
-                    return message
-                self.pending = _Incoming(ticket, lease, message, data or b"")
-                del message, text, data
-            outcome = await self.pending.admit(self._scope)
-            self.pending = None
-            if not isinstance(outcome, Refusal):
-                return outcome
-            await self._refuse(outcome)
+            if self.pending is None and (other := await self._receive_next()) is not None:
+                return other
+            if self.pending is not None:
+                outcome, self.pending = await self.pending.admit(self._scope), None
+                if isinstance(outcome, Refusal):
+                    await self._refuse(outcome)
+                self._must_yield = self._turns.is_over()
+                if not isinstance(outcome, Refusal):
+                    return outcome
         return self._disconnect
+
+    async def _receive_next(self) -> Message | None:
+        """A data message becomes ``pending``. Any other is returned."""
+        self._ticket.release()  # The app is done with the last message.
+        if self._must_yield:  # A server may hand over thousands without ever yielding.
+            self._must_yield = False
+            await self._turns.take_next()
+        message, self._connect = self._connect or await self._server_receive(), None
+        if message["type"] != "websocket.receive":
+            return message
+        self._turns.start()
+        self._ticket.lease.waited, self.pending = 0, _Incoming(self._ticket, message)
+        return None
 
     async def deny(self, refusal: Refusal) -> None:
         """Refuse the handshake: with an HTTP answer, where the server can send one."""
-        await self._server_receive()
+        if self._connect is None:
+            await self._server_receive()
         if "websocket.http.response" not in (self._scope.get("extensions") or {}):
             return await self._close(refusal)
         status, headers, body = self._ticket.reply(refusal)
@@ -150,5 +208,5 @@ class _Socket:
             await self._server_send(close)
         except OSError:
             raise
-        except Exception:  # daphne takes only the codes that applications may define
+        except Exception:  # daphne takes only the codes that applications may define.
             await self._server_send({**close, "code": code + _TO_PRIVATE_CODE})

@@ -1,7 +1,9 @@
 """What the requests of one middleware share: memory, disk, seats and quotas.
 
-The Ledger does the arithmetic, and never waits. The WaitQueue keeps the order, and does no
-arithmetic. A Lease is one request's handle on both, and closing it returns all that it took.
-A Buffer keeps a body's bytes under a lease, in memory or in the spool. Nothing polls: whoever
-gives room back also wakes the waiters that it lets in. Nothing here speaks ASGI.
+There are three ideas. A Pool is an amount with shares, and does arithmetic only. A FairQueue
+orders those who wait for one pool. A Lease is what one request has taken, and closing it returns
+everything. Capacity lists the pools, and has a queue for each one that somebody waits for.
+
+Nothing polls: whoever returns room also admits the waiters that now fit. A request that could use
+either of two pools waits in both queues. Nothing here speaks HTTP or ASGI.
 """

@@ -7,6 +7,27 @@ from limits_middleware.capacity.lease import Lease, busy
 from limits_middleware.capacity.spool import BLOCK, TRANSFER, Spooled
 
 _TINY = 4096  # smaller chunks are joined: an object for each would outweigh its bytes
+_SMALL_BODY = 64 * 1024
+
+
+async def pin(lease: Lease, size: int, total: int) -> None:
+    """Charge for ``size`` more bytes of ``total`` that can't go to disk, waiting if need be."""
+    capacity, is_small = lease.capacity, total <= _SMALL_BODY
+    pools = [capacity.small_bodies, capacity.bodies] if is_small else [capacity.bodies]
+    if any(lease.try_take(pool, size) for pool in pools):
+        return
+    pools.append(capacity.past_share)
+    is_finishing = capacity.past_share in lease.held or capacity.past_size in lease.held
+    if is_finishing or size > capacity.bodies.free():
+        pools.append(capacity.past_size)
+    await lease.take(dict.fromkeys(pools, size), lease.max_wait, capacity.budget)
+
+
+def expect_to_spool(lease: Lease, size: int) -> None:
+    """Raises LimitExceeded (503) if the client's other bodies leave no disk for this one."""
+    disk = lease.capacity.disk
+    if lease.client in disk.by_client and not disk.fits(lease.client, size):
+        raise busy("max_spool", lease.capacity.settings.max_spool)
 
 
 class Buffer:
@@ -38,22 +59,29 @@ class Buffer:
             pieces.append(bytearray(data))
         self.size += size
         room = self._spool_after if self._spool is None else min(self._spool_after, TRANSFER)
-        if self._can_spill and self._charged + size <= room and self._lease.try_keep(size):
+        if self._can_spill and self._charged + size <= room and self._try_keep(size):
             self._charged += size
             return True
         self._unsettled += size
         return False
 
+    def _try_keep(self, size: int) -> bool:
+        lease, capacity = self._lease, self._lease.capacity
+        if self.size <= _SMALL_BODY and lease.try_take(capacity.small_bodies, size):
+            return True
+        return lease.try_take(capacity.spoolable, size)
+
     async def settle(self) -> None:
         """Move the bytes to disk or, without one, wait for memory. Raises LimitExceeded (503)."""
         if self._can_spill:
             return await self._move_to_disk()
-        await self._lease.pin(self._unsettled)
+        await pin(self._lease, self._unsettled, self.size)
         self._charged, self._unsettled = self._charged + self._unsettled, 0
 
     async def _move_to_disk(self) -> None:
         lease, directory = self._lease, self._lease.capacity.settings.spool_dir
-        lease.spool(self.size - self._on_disk)
+        if not lease.try_take(lease.capacity.disk, self.size - self._on_disk):
+            raise busy("max_spool", lease.capacity.settings.max_spool)
         self._on_disk, self._spool = self.size, self._spool or Spooled(lease.capacity.spool)
         pieces = list(self._pieces)
         try:
@@ -65,13 +93,20 @@ class Buffer:
         finally:
             pieces.clear()  # an idle worker thread keeps its last arguments
         self._pieces.clear()
-        lease.let_go(self._charged)
-        self._charged = self._unsettled = 0
+        self._unsettled = 0
+        self.end_charge()
+
+    def end_charge(self) -> None:
+        """Return its memory, once the bytes have gone or the request's cost includes them."""
+        if self._charged:
+            self._lease.release(self._lease.capacity.for_bodies, self._charged)
+            self._charged = 0
 
     async def read(self) -> bytes:
         """The next piece, which is then forgotten."""
         while self._spool and not self._fetched and (start := self._read) < self._on_disk:
-            most = TRANSFER if self._lease.covers(TRANSFER) else BLOCK
+            cost = self._lease.held.get(self._lease.capacity.main, 0)
+            most = TRANSFER if cost >= TRANSFER else BLOCK
             fetched = await self._spool.read(start, min(start + most, self._on_disk))
             if start == self._read:  # else another task took it meanwhile
                 self._fetched = fetched
@@ -83,13 +118,12 @@ class Buffer:
     async def close(self) -> None:
         """Empty it, and return its memory and disk. It can then be used again."""
         spool, on_disk, self._spool = self._spool, self._on_disk, None
-        if self._charged:
-            self._lease.let_go(self._charged)
+        self.end_charge()
         self._pieces.clear()
         self._fetched.clear()
-        self.size = self._unsettled = self._charged = self._on_disk = self._read = 0
+        self.size = self._unsettled = self._on_disk = self._read = 0
         if spool is not None:
             try:
                 await spool.close()
             finally:
-                self._lease.spool(-on_disk)
+                self._lease.release([self._lease.capacity.disk], on_disk)

@@ -1,19 +1,22 @@
-"""All that the requests of one middleware share."""
+"""The pools of one middleware, and the queues for them.
+
+A request that has been checked takes its whole cost in one step, so no request that runs ever
+waits for more. Bodies that are still arriving are charged too, up to an amount that leaves room
+to run.
+"""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeAlias
 
-from limits_middleware.capacity.ledger import ClientKey, Ledger, Pool
-from limits_middleware.capacity.queue import WaitQueue
-from limits_middleware.capacity.seats import Seats
+from limits_middleware.capacity.pacer import Pacer
+from limits_middleware.capacity.pool import ClientKey, Pool
+from limits_middleware.capacity.queue import FairQueue
+from limits_middleware.capacity.seats import RouteSeats, Seats
 from limits_middleware.capacity.spool import Spool
 from limits_middleware.rules.options import ProcessSettings
-
-Reserved: TypeAlias = list[tuple[ClientKey, int]]
-"""A client and its cost, until that is given back."""
+from limits_middleware.rules.table import Cap
 
 
 class Capacity:
@@ -23,70 +26,70 @@ class Capacity:
         self, settings: ProcessSettings, small_cost: int, clock: Callable[[], float] = monotonic
     ) -> None:
         self.settings, self.clock, self.lock = settings, clock, threading.Lock()
-        self.ledger, self.spool = Ledger(settings, small_cost), Spool(settings.spool_dir)
-        self.to_run = WaitQueue(self.ledger.running, clock)
-        self.to_arrive = WaitQueue(self.ledger.arriving, clock)
-        self.seats: dict[str, Seats] = defaultdict(lambda: Seats(clock))
+        self.queues: dict[Pool, FairQueue] = {}
+        self.waiting = 0
+        """Requests. One may be in several queues."""
+        self.on_change: Callable[[], None] | None = None
+        self.budget = Cap("budget", settings.budget)
+        budget, share = int(settings.budget), settings.client_share
+
+        # The costs of running requests. Small ones have a reserve, and may also use the rest.
+        self.small_cost = int(small_cost)
+        self.reserve = Pool(budget // 8, share=share, elastic=True)
+        self.main = Pool(budget - budget // 8, share=share, elastic=True, overtaking=budget // 16)
+        self.whole_share = max(int(self.main.size * share), self.small_cost)
+
+        # Bodies in memory. Small ones have their own pool, which stalled uploads can't fill.
+        self.small_bodies = Pool(budget // 8, share=share)
+        self.bodies = Pool(budget // 2, share=share, within=self.main)
+        self.spoolable = Pool(budget // 8, share=share, within=self.bodies)
+        # Bodies that can't go to disk might all wait for each other. So that one always finishes,
+        # one of each client's may exceed that client's share, and one may exceed the pool itself.
+        self.past_share = Pool(share=0, within=self.bodies)
+        self.past_size = Pool(0, within=self.bodies, elastic=True)
+        self.for_bodies = (
+            self.past_size, self.past_share, self.bodies, self.spoolable, self.small_bodies
+        )  # fmt: skip
+
+        self.disk, self.spool = Pool(settings.max_spool, share=share), Spool(settings.spool_dir)
+        self.pacer = Pacer(self._admit_to_seats, clock)
+        self.seats: dict[str, RouteSeats] = defaultdict(lambda: RouteSeats(self.pacer))
         """By route."""
-        # So that bodies can't all wait for each other, one of each client's may go past that
-        # client's share, and one in the process past the pool itself.
-        self.finishers: dict[ClientKey, object] = {}
-        self.overdrawn_by: object = None
-        self.on_change: Callable[[Capacity], None] | None = None
-        self.leases = Pool(0)
-        self.counts_leases = False
-        """Only the metrics want them counted."""
+        self.sockets = Pool()
+        """Open WebSockets, which may hold nothing else. Only the metrics want them counted."""
 
-    @property
-    def waiting(self) -> int:
-        return (
-            self.to_run.size
-            + self.to_arrive.size
-            + sum(s.queue.size for s in [*self.seats.values()])
-        )
+    def pools_for(self, cost: int) -> dict[Pool, int]:
+        """Where a cost may be charged, best first, and as how much."""
+        if cost > self.whole_share:  # It counts as one share, and so that only one such fits.
+            return {self.main: max(self.whole_share, int(self.main.size) // 2 + 1)}
+        if cost > self.small_cost:
+            return {self.main: cost}
+        pools = [self.reserve, self.main] if cost <= self.main.size else [self.reserve]
+        return dict.fromkeys(pools if cost else (), cost)
 
-    def try_reserve(self, client: ClientKey, cost: int) -> Reserved | None:
-        """Book a small cost if there is room to spare and nobody waits: all that most need.
+    def count_clients(self) -> int:
+        """Those that hold something, or wait."""
+        pools = [self.reserve, self.main, *self.for_bodies, self.disk, self.sockets]
+        pools += [seats for route in [*self.seats.values()] for seats in route.by_limit.values()]
+        waiting = [queue.lines for queue in [*self.queues.values()]]
+        return len(set[ClientKey]().union(*(pool.by_client for pool in pools), *waiting))
 
-        This admits nothing that a Lease wouldn't. It and ``give_back`` run for nearly every
-        request, so they spell out ``with`` and ``Pool.book``, which would double their time.
-        """
-        ledger = self.ledger
-        reserve = ledger.reserve
-        self.lock.acquire()
-        try:
-            if cost > ledger.small_cost or reserve.used + cost > ledger.roomy or self.to_run.size:
-                return None
-            reserve.used += cost
-            reserve.by_client[client] = reserve.by_client.get(client, 0) + cost
-            if self.on_change is not None:
-                self.on_change(self)
-            return [(client, cost)]
-        finally:
-            self.lock.release()
-
-    def give_back(self, reserved: Reserved) -> None:
-        """This is safe to repeat, from any thread."""
-        reserve = self.ledger.reserve
-        self.lock.acquire()
-        try:
-            if reserved:
-                client, cost = reserved.pop()
-                reserve.used -= cost
-                if left := reserve.by_client.pop(client) - cost:
-                    reserve.by_client[client] = left
-                if self.to_run.size or self.on_change is not None:
-                    self.changed(client, freed=True)
-        finally:
-            self.lock.release()
-
-    def changed(self, client: ClientKey, *, freed: bool = False) -> None:
-        """Call it when what a client has changes. ``freed`` lets in those who now fit."""
-        is_anyone_waiting = self.to_run.size or self.to_arrive.size
-        for queue in (self.to_run, self.to_arrive) if is_anyone_waiting else ():
-            if queue.size:
-                queue.note(client)
-                if freed:
-                    queue.advance()
+    def changed(self, client: ClientKey) -> None:
+        """Call it when what a client holds, or waits for, has changed. It admits whoever fits."""
+        now = self.clock()
+        for queue in self.queues.values():
+            queue.update(client, now)
+        while any(queue.admit_next(now) for queue in [*self.queues.values()]):
+            pass
         if self.on_change is not None:
-            self.on_change(self)
+            self.on_change()
+
+    def _admit_to_seats(self, most: int) -> bool:
+        """For the pacer: admit up to so many on each route. Returns whether any went in."""
+        with self.lock, self.pacer.opened():
+            now, has_admitted = self.clock(), False
+            for queue in [q for pool, q in self.queues.items() if isinstance(pool, Seats)]:
+                admitted = 0
+                while admitted < most and queue.admit_next(now):
+                    admitted, has_admitted = admitted + 1, True
+            return has_admitted

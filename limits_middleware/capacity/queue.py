@@ -1,143 +1,149 @@
-"""The order in which waiting requests get their turn.
+"""The order in which the requests that wait for one pool get their turn.
 
-The waiting client that has used least goes first. Use is what it has, times how long it has had
-it, counted while it waits; a newcomer starts level with the least of those waiting. Within one
-client, each lane is first come, first served. A client that is first in line and doesn't fit
-holds back those behind it, except where the ledger lets them pass.
+The client that has used least goes first. Use is what a client holds, times how long it has held
+it, counted while it waits; a newcomer starts level with the least of those waiting. If the first
+in line doesn't fit, it holds back all but those that the pool allows to overtake. Of those, only
+the one that needs least is tried, since no other can fit if it doesn't. So the work of one step
+doesn't grow with the queue.
 """
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from enum import IntEnum
+from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 
-from limits_middleware.capacity.ledger import ClientKey
+from limits_middleware.capacity.pool import ClientKey, Pool
 
-_LOOK_AHEAD = 16  # clients; so that the work of one step doesn't grow with the queue
-_PACE_WEIGHT = 1 / 16  # of the latest interval, in the running average
+_PACE_MEMORY = 256  # turns
 _MAX_RETRY_AFTER = 30  # seconds; some clients sleep for however long they are told
 
 
-class Lane(IntEnum):
-    """A client's lanes are tried in this order, and none waits behind another."""
-
-    FINISHING = 0
-    QUICK = 1
-    SLOW = 2
-
-
+@dataclass(eq=False, slots=True)
 class Waiter:
-    """``attempt`` takes what it waits for, or returns False. It is told if it overtakes."""
-
-    __slots__ = ("attempt", "client", "granted", "lane", "wake")
-
-    def __init__(
-        self,
-        client: ClientKey,
-        lane: Lane,
-        attempt: Callable[[bool], bool],
-        wake: Callable[[], object],
-    ) -> None:
-        self.client, self.lane, self.attempt, self.wake = client, lane, attempt, wake
-        self.granted = False
+    client: ClientKey
+    amount: int
+    own: int
+    """What its request already holds of the pool."""
+    grant: Callable[[], object]
+    """Takes the amount from the pool, and wakes the request."""
 
 
-class _Place:
-    """A waiting client's place in line."""
+@dataclass(eq=False, slots=True)
+class _Line:
+    """One client's waiters, in the order in which they will go."""
 
-    __slots__ = ("has", "lanes", "since", "used")
+    number: int
+    used: float
+    counted_at: float
+    held: int = 0
+    waiters: OrderedDict[Waiter, None] = field(default_factory=OrderedDict)
 
-    def __init__(self, used: float, has: int, now: float) -> None:
-        self.used, self.has, self.since = used, has, now
-        self.lanes: tuple[OrderedDict[Waiter, None], ...] = (
-            OrderedDict(),
-            OrderedDict(),
-            OrderedDict(),
-        )
+    @property
+    def head(self) -> Waiter:
+        return next(iter(self.waiters))
 
-    def settle(self, now: float) -> float:
-        self.used, self.since = self.used + self.has * (now - self.since), now
-        return self.used
+    def rank(self, now: float) -> tuple[float, ...]:
+        self.used, self.counted_at = self.used + self.held * (now - self.counted_at), now
+        return self.used, self.held, self.number
 
 
-class WaitQueue:
-    """``amount_of`` says how much a client has, of whatever is waited for here."""
+class _Ranking:
+    """A heap of lines, in which a line can be moved or removed."""
 
-    def __init__(self, amount_of: Callable[[ClientKey], int], clock: Callable[[], float]) -> None:
-        self.size = 0
-        self._amount_of, self._clock, self._arrivals = amount_of, clock, count()
-        self._places: dict[ClientKey, _Place] = {}
-        # Use only grows, so an entry may be out of date, but never stands later than it should.
-        self._heap: list[tuple[float, int, int, _Place]] = []
-        self._last_moved = self.pace = 0.0
-        """The seconds from one turn to the next, of late."""
+    def __init__(self) -> None:
+        self._heap: list[tuple[tuple[float, ...], int, _Line]] = []
+        self._entries: dict[_Line, tuple[tuple[float, ...], int, _Line]] = {}
+        self._serial = count()
 
-    def waiting_in(self, client: ClientKey, lane: Lane) -> int:
-        return len(self._places[client].lanes[lane]) if client in self._places else 0
+    def put(self, line: _Line, key: tuple[float, ...]) -> None:
+        entry = self._entries[line] = key, next(self._serial), line
+        heappush(self._heap, entry)
+        if len(self._heap) > 2 * len(self._entries):  # Most entries are out of date.
+            self._heap = [*self._entries.values()]
+            heapify(self._heap)
 
-    def join(self, waiter: Waiter) -> None:
-        now, client = self._clock(), waiter.client
-        if not self.size:
-            self._last_moved = now
-        if client not in self._places:
-            level = self._heap[0][0] if self._refresh_front(now) else 0.0
-            place = self._places[client] = _Place(level, self._amount_of(client), now)
-            heappush(self._heap, (level, place.has, next(self._arrivals), place))
-        self._places[client].lanes[waiter.lane][waiter] = None
-        self.size += 1
+    def remove(self, line: _Line) -> None:
+        self._entries.pop(line, None)
 
-    def leave(self, waiter: Waiter) -> None:
-        lanes = self._places[waiter.client].lanes
-        del lanes[waiter.lane][waiter]
+    def lowest(self) -> tuple[tuple[float, ...], _Line] | None:
+        heap = self._heap
+        while heap and self._entries.get(heap[0][2]) is not heap[0]:
+            heappop(heap)
+        return (heap[0][0], heap[0][2]) if heap else None
+
+
+class FairQueue:
+    """It exists only while somebody waits."""
+
+    def __init__(self, pool: Pool, now: float) -> None:
+        self.pool, self.size = pool, 0
+        self.lines: dict[ClientKey, _Line] = {}
+        self._by_use, self._by_need = _Ranking(), _Ranking()
+        self._joined, self._granted, self._moved_at = 0, 0, now
+        self.pace = 0.0
+        """The average seconds from one turn to the next."""
+
+    def waiting(self, client: ClientKey) -> int:
+        return len(self.lines[client].waiters) if client in self.lines else 0
+
+    def join(self, waiter: Waiter, now: float, *, first: bool = False) -> None:
+        """With ``first``, it goes before its own client's other waiters."""
+        self.size, self._joined = self.size + 1, self._joined + 1
+        if (line := self.lines.get(waiter.client)) is None:
+            level = self._first_in_line(now).used if self.lines else 0.0
+            line = self.lines[waiter.client] = _Line(self._joined, level, now)
+        line.waiters[waiter] = None
+        line.waiters.move_to_end(waiter, last=not first)
+        self.update(waiter.client, now)
+
+    def leave(self, waiter: Waiter, now: float) -> None:
+        line = self.lines[waiter.client]
+        del line.waiters[waiter]
         self.size -= 1
-        if not any(lanes):
-            del self._places[waiter.client]
-            if len(self._heap) > 2 * len(self._places):  # most entries are of clients that left
-                self._heap = [entry for entry in self._heap if any(entry[-1].lanes)]
-                heapify(self._heap)
+        if not line.waiters:
+            del self.lines[waiter.client]
+            self._by_use.remove(line)
+            self._by_need.remove(line)
+        self.update(waiter.client, now)
 
-    def note(self, client: ClientKey) -> None:
-        """Call it when what a client has changes."""
-        if (place := self._places.get(client)) is not None:
-            place.settle(self._clock())
-            place.has = self._amount_of(client)
+    def update(self, client: ClientKey, now: float) -> None:
+        """Call it when what a client holds may have changed."""
+        if (line := self.lines.get(client)) is None:
+            return
+        line.rank(now)
+        line.held, head = self.pool.by_client.get(client, 0), line.head
+        self._by_use.put(line, line.rank(now))
+        if line.held + head.amount <= self.pool.overtaking:
+            self._by_need.put(line, (self.pool.needed(client, head.amount, head.own),))
+        else:
+            self._by_need.remove(line)
 
-    def advance(self) -> None:
-        """Let in every waiter whose turn it is."""
-        while self.size and (waiter := self._next_that_fits(now := self._clock())) is not None:
-            self.leave(waiter)
-            self.pace += _PACE_WEIGHT * (now - self._last_moved - self.pace)
-            self._last_moved, waiter.granted = now, True
-            waiter.wake()
+    def admit_next(self, now: float) -> bool:
+        """Grant the waiter whose turn it is. False means that nobody can go."""
+        if not self.size:
+            return False
+        overtaker = self._by_need.lowest()
+        for line in (self._first_in_line(now), *(overtaker[1:] if overtaker else ())):
+            if self.pool.fits((head := line.head).client, head.amount, head.own):
+                self._granted += 1
+                self.pace += (now - self._moved_at - self.pace) / min(self._granted, _PACE_MEMORY)
+                self._moved_at = now
+                head.grant()
+                return True
+        return False
 
-    def retry_after(self) -> int:
-        """The seconds in which those who wait now should be through, at the pace of late."""
-        pace = max(self.pace, self._clock() - self._last_moved)
+    def retry_after(self, now: float) -> int:
+        """The seconds in which those who wait now should be through."""
+        pace = max(self.pace, now - self._moved_at)
         return min(max(math.ceil(self.size * pace), 1), _MAX_RETRY_AFTER)
 
-    def _next_that_fits(self, now: float) -> Waiter | None:
-        ahead: list[tuple[float, int, int, _Place]] = []
-        try:
-            while len(ahead) < _LOOK_AHEAD and self._refresh_front(now):
-                for lane in self._heap[0][-1].lanes:
-                    if lane and (waiter := next(iter(lane))).attempt(bool(ahead)):
-                        return waiter
-                ahead.append(heappop(self._heap))
-            return None
-        finally:
-            for entry in ahead:
-                heappush(self._heap, entry)
-
-    def _refresh_front(self, now: float) -> bool:
-        """Put the client that is first in line on top of the heap. False if there is none."""
-        heap = self._heap
-        while heap:
-            used, has, arrival, place = heap[0]
-            if any(place.lanes) and (place.settle(now), place.has) == (used, has):
-                return True
-            heappop(heap)
-            if any(place.lanes):
-                heappush(heap, (place.used, place.has, arrival, place))
-        return False
+    def _first_in_line(self, now: float) -> _Line:
+        # Use only grows, so an entry may be out of date, but never stands later than it should.
+        while (lowest := self._by_use.lowest()) is not None:
+            key, line = lowest
+            if line.rank(now) == key:
+                return line
+            self._by_use.put(line, line.rank(now))
+        raise LookupError("nobody waits")

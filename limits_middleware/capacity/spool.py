@@ -4,20 +4,17 @@ A file for each body would take descriptors that the server needs for sockets. T
 from worker threads, so that the event loop never waits, and is closed whenever it is empty.
 """
 
-import asyncio
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from heapq import heappop
-from typing import IO, Any, TypeVar
+from typing import IO
 
 import anyio
-import anyio.to_thread
 
-T = TypeVar("T")
+from limits_middleware.loops import Threads
 
 BLOCK = 256 * 1024
 TRANSFER = 4 * BLOCK
@@ -27,25 +24,14 @@ _THREADS = 2
 
 
 class Spool:
-    """The file, and which of its blocks are free. Take ``lock`` for all but ``in_thread``."""
+    """The file, and which of its blocks are free. Take ``lock`` for all but ``threads``."""
 
     def __init__(self, directory: str | None) -> None:
         self.lock, self._directory = threading.Lock(), directory
         self._file: IO[bytes] | None = None
-        self._free: list[int] = []  # a heap: using the lowest first lets the file shrink
+        self._free: list[int] = []  # A heap: using the lowest first lets the file shrink.
         self._blocks = 0
-        # Our own threads: the default pool may be full of the app's handlers.
-        self._threads = ThreadPoolExecutor(_THREADS, "limits-spool")
-        self._limiter: anyio.CapacityLimiter | None = None
-
-    async def in_thread(self, call: Callable[..., T], *arguments: Any) -> T:
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:  # on trio
-            limiter = self._limiter = self._limiter or anyio.CapacityLimiter(_THREADS)
-            return await anyio.to_thread.run_sync(call, *arguments, limiter=limiter)
-        # anyio's threads fail under granian's own scheduler.
-        return await loop.run_in_executor(self._threads, call, *arguments)
+        self.threads = Threads(_THREADS, "limits-spool")
 
     def take_block(self) -> int:
         if self._free:
@@ -59,7 +45,7 @@ class Spool:
         self._file.seek(block * BLOCK + offset)
         return self._file
 
-    def give_back(self, blocks: Sequence[int]) -> None:
+    def free_blocks(self, blocks: Sequence[int]) -> None:
         self._free = sorted([*self._free, *blocks])
         while self._free and self._free[-1] == self._blocks - 1:
             self._blocks = self._free.pop()
@@ -79,16 +65,16 @@ class Spooled:
         self._blocks: list[int] = []
 
     async def write(self, offset: int, pieces: Sequence[bytes | bytearray]) -> None:
-        await self._spool.in_thread(self._write, offset, pieces)
+        await self._spool.threads.run(self._write, offset, pieces)
 
     async def read(self, offset: int, end: int) -> deque[bytes]:
         """The bytes from ``offset`` up to ``end``, a block at a time."""
-        return await self._spool.in_thread(self._read, offset, end)
+        return await self._spool.threads.run(self._read, offset, end)
 
     async def close(self) -> None:
         try:
             with anyio.CancelScope(shield=True):  # freeing a large file's pages takes a while
-                await self._spool.in_thread(self._close)
+                await self._spool.threads.run(self._close)
         finally:
             if not self._closed:  # asyncio can cancel a task through any shield
                 self._close()
@@ -121,4 +107,4 @@ class Spooled:
         with self._spool.lock:
             if not self._closed:
                 self._closed = True
-                self._spool.give_back(self._blocks)
+                self._spool.free_blocks(self._blocks)

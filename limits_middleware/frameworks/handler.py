@@ -6,7 +6,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.websockets import WebSocket, WebSocketState
 
-from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import close_frame
 from limits_middleware.refusal import LimitExceeded

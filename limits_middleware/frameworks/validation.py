@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from limits_middleware import limits
-from limits_middleware.asgi.gate import Ticket
+from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.refusal import clip
 
 _REPLY_BYTES = 8000

@@ -19,7 +19,8 @@ from limits_middleware.rules.errors import PolicyError
 from limits_middleware.scan.headers import BodyHeaders, parse_length
 
 if TYPE_CHECKING:
-    from limits_middleware.asgi.gate import Gate, Ticket
+    from limits_middleware.asgi.gate import Gate
+    from limits_middleware.asgi.ticket import Ticket
 
 _WORD = re.compile(r"[A-Za-z_.-]{1,32}|v\d{1,2}[a-z]{0,8}\d?")
 _MOST_SEGMENTS = 12
@@ -158,7 +159,7 @@ class _Copy:
         if self._accepted and not self._done and self._recorder.wants(self._route, size):
             if not self._ended:
                 self._let_go()
-            digest = blake2b(repr(self._ticket.gate.identify(scope)).encode(), digest_size=2)
+            digest = blake2b(repr(self._ticket.lease.client).encode(), digest_size=2)
             client, query = int.from_bytes(digest.digest()), scope.get("query_string", b"")
             brief = BodyHeaders(types=tuple(value[:300] for value in headers.types[:1]))
             self._recorder.submit(

@@ -25,21 +25,21 @@ from limits_middleware.rules.table import Cap
 from limits_middleware.scan.verdict import Verdict
 
 _GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
-    "limits_budget_bytes": ("The memory budget.", lambda c: c.ledger.total),
+    "limits_budget_bytes": ("The memory budget.", lambda c: int(c.budget.amount)),
     "limits_budget_in_use_bytes": (
         "The cost of the requests that are running.",
-        lambda c: c.ledger.reserve.used + c.ledger.main.used,
+        lambda c: c.reserve.used + c.main.used - c.bodies.used,
     ),
     "limits_held_bytes": (
         "Memory taken by bodies that are arriving or waiting.",
-        lambda c: c.ledger.small_bodies.used + c.ledger.large_bodies.used,
+        lambda c: c.small_bodies.used + c.bodies.used,
     ),
     "limits_waiting_requests": ("Requests waiting for a seat or for memory.", lambda c: c.waiting),
     "limits_active_clients": (
         "Clients that have or wait for room.",
-        lambda c: len({**c.leases.by_client, **c.ledger.reserve.by_client}),
+        Capacity.count_clients,
     ),
-    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.ledger.disk.used),
+    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.disk.used),
 }
 _USAGE_LABELS = ("route", "path", "limit")
 _BATCH = 1024  # requests
@@ -174,12 +174,12 @@ class Metrics:
         self._store_down.inc(1 if is_down else -1)
 
     def follow(self, capacity: Capacity) -> None:
-        capacity.counts_leases, follower = True, _Follower(self._gauges, self._seats, capacity)
+        follower = _Follower(self._gauges, self._seats, capacity)
         self._followers.append(follower)
         if self._is_shared:
             capacity.on_change = partial(self._changed, follower)
 
-    def _changed(self, follower: "_Follower", capacity: Capacity) -> None:
+    def _changed(self, follower: "_Follower") -> None:
         follower.has_served = True
         self._write_soon()
 

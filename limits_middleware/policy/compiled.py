@@ -48,7 +48,6 @@ class Route:
     holds: bool  # the app is called only once the whole body has passed
     has_seats: bool
     quotas: tuple[Quota, ...]
-    needs_only_memory: bool
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
 
@@ -110,7 +109,6 @@ def compile_route(
         holds=settings.hold and settings.mode == "enforce",
         has_seats=has_seats,
         quotas=quotas,
-        needs_only_memory=not (has_seats or quotas),
         grace=grace,
         first_wait=float(min(settings.idle_timeout, grace if settings.min_rate else UNLIMITED)),
     )

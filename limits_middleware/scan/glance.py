@@ -1,6 +1,7 @@
-"""The quick way through an inspection, for a small request that came whole and needs nothing done.
+"""The verdict on a small request that came whole and needs nothing done, in one call.
 
-A glance can only admit. Where it has any doubt it says so, and a full Inspection decides.
+A glance is a pure function. It can only say that a request passes. Where it has any doubt it
+returns None, and a full Inspection decides.
 """
 
 import re
@@ -13,7 +14,7 @@ from limits_middleware.scan.cost import json_cost, key_copies
 from limits_middleware.scan.fields import unquote
 from limits_middleware.scan.json.exact import QUOTE
 from limits_middleware.scan.plan import Plan
-from limits_middleware.scan.verdict import Caller, Verdict
+from limits_middleware.scan.verdict import Caller, Tallies, Verdict
 
 _LONGEST_PLAIN_NUMBER = 18  # digits
 # A few parameters, with names that every app reads alike.
@@ -26,14 +27,22 @@ _new = tuple.__new__
 _AFTER_SIZE, _AFTER_CALLER = NO_BODY[2:], NO_BODY[5:]
 
 
-def glance(plan: Plan, body: bytes, with_tallies: bool) -> Verdict | None:
-    """The verdict that an Inspection would reach, given headers that pass ``declares_little``."""
+def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict | None:
+    """The verdict that an Inspection would reach, given headers that pass ``declares_little``.
+
+    It has tallies only if some are given to begin with, such as the query's, or an empty list.
+    """
+    if not body:
+        return NO_BODY._replace(tallies=tallies) if tallies else NO_BODY
     if type(body) is not bytes or (size := len(body)) > plan.glance_size or body[0] not in b"{[":
         return None
-    if with_tallies or plan.whole_cost is None:
-        return plan.format.glance(plan, body) if plan.format.glance else None
-    cost = plan.whole_cost(plan.root, body)
-    return None if cost is None else _new(Verdict, (cost, size) + _AFTER_SIZE)  # noqa: RUF005
+    if tallies is None and plan.whole_cost is not None:
+        cost = plan.whole_cost(plan.root, body)
+        return None if cost is None else _new(Verdict, (cost, size) + _AFTER_SIZE)  # noqa: RUF005
+    verdict = plan.format.glance(plan, body) if plan.format.glance else None
+    return (
+        verdict._replace(tallies=(*verdict.tallies, *tallies)) if verdict and tallies else verdict
+    )
 
 
 def glance_at_json(

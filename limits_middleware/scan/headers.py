@@ -21,10 +21,12 @@ class BodyHeaders(NamedTuple):
     encoding: bytes = b""
     mirrored: tuple[str, ...] = ()  # MCP arguments that are repeated in headers
     expects_continue: bool = False
+    is_chunked: bool = False
 
     @classmethod
     def read(cls, headers: RawHeaders) -> "BodyHeaders":
         length, types, encodings, mirrored, expects = 0, [], [], [], False
+        is_chunked = False
         for given, value in headers:
             name = given.lower()
             if name == b"content-length":
@@ -33,11 +35,19 @@ class BodyHeaders(NamedTuple):
                 types.append(value)
             elif name == b"content-encoding":
                 encodings.append(value)
+            elif name == b"transfer-encoding":
+                is_chunked = True
             elif name == b"expect":
                 expects = value.strip().lower() == b"100-continue"
             elif name.startswith(b"mcp-param-"):
                 mirrored.append(value.decode("latin-1"))
-        return cls(length, tuple(types), b",".join(encodings), tuple(mirrored), expects)
+        return cls(length, tuple(types), b",".join(encodings), tuple(mirrored), expects, is_chunked)
+
+    @property
+    def least_size(self) -> int:
+        """The least that the body will count as. A compressed one may inflate to anything."""
+        size = self.length or int(self.is_chunked)
+        return min(size, 1) if self.encoding else size
 
     @property
     def media_type(self) -> bytes:

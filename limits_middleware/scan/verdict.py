@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.amounts import UNLIMITED
@@ -12,6 +12,9 @@ from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 
 _MAX_LISTED = 10_000  # clamps, and skipped lines
 _ENTRY_BYTES, _PIXEL_BYTES = 300, 4
+
+Tallies: TypeAlias = Sequence[tuple[Sequence[Cap], Sequence[int]]]
+"""Caps, beside how much of each was used."""
 
 
 class SkippedLine(NamedTuple):
@@ -39,8 +42,7 @@ class Verdict(NamedTuple):
     cost: int = 0
     size: int = 0
     """The body's bytes on the wire, or inflated if that is more."""
-    tallies: Sequence[tuple[Sequence[Cap], Sequence[int]]] = ()
-    """Caps, beside how much of each was used."""
+    tallies: Tallies = ()
     refusal: Refusal | None = None
     caller: Caller | None = None
     clamped: Mapping[str, int] = MappingProxyType({})

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from limits_middleware import LimitsMiddleware, Policy
-from tests.support.harness import STALL, Spy, call
+from tests.support.harness import STALL, Spy, call, dumps
 
 
 def test_silence_and_trickles_are_cut_but_a_slow_handler_is_not(run):
@@ -42,3 +42,8 @@ async def test_a_stalled_event_loop_is_not_held_against_the_client():
     await asyncio.sleep(0.01)
     time.sleep(0.7)
     assert (await request).status == 200
+
+
+async def test_a_first_chunk_that_is_a_whole_document_earns_time_like_any_other():
+    app = LimitsMiddleware(Spy(), Policy(limits={"MIN_RATE_GRACE": 1}))
+    assert (await call(app, [dumps(["x" * 20_000]), 1.3, b"\n"])).status == 200

@@ -7,11 +7,12 @@ import zlib
 import anyio
 import pytest
 
-from limits_middleware import LimitsMiddleware, Rule
+from limits_middleware import LimitsMiddleware, Policy, Rule
 from tests.support.guarded import MIB, Guarded
 from tests.support.harness import (
     Spy,
     call,
+    converse,
     route,
 )
 
@@ -73,3 +74,19 @@ async def test_many_long_scans_take_one_turn_in_each_round_of_the_loop(monkeypat
         most = max(most, len(working))
         working.clear()
     assert most == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quota": "1000000/hour"}, {"format": "jsonrpc", "max_body": 1}]
+)
+async def test_a_flood_of_tiny_websocket_messages_takes_turns(settings):
+    async def listen(scope, receive, send):
+        while (await receive())["type"] == "websocket.receive":
+            pass
+
+    app, turns = LimitsMiddleware(listen, Policy(**settings)), 0
+    task = asyncio.create_task(converse(app, ["{}"] * 3000))
+    while not task.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert (task.exception(), turns > 10) == (None, True)

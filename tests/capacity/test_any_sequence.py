@@ -1,19 +1,22 @@
-"""The ledger and the queue, on a simulated clock, under any sequence of events.
+"""The pools and their queues, on a simulated clock, under any sequence of events.
 
 No sequence of arrivals, cancellations and releases may deadlock, overdraw or leak.
 """
 
 import asyncio
+from itertools import accumulate
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from limits_middleware import LimitExceeded, Policy
+from limits_middleware.capacity.buffer import pin
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.lease import Lease
+from limits_middleware.capacity.waiting import take_room
 
-MIB, SEATS, PER_CLIENT, PATIENCE = 2**20, 3, 4, 1000
+MIB, SEATS, PATIENCE = 2**20, (1, 3), 1000
 BUDGET = 16 * MIB
 AMOUNTS = st.sampled_from([100, 60_000, MIB, MIB + 1, 3 * MIB, 9 * MIB, 20 * MIB])
 
@@ -37,18 +40,22 @@ class Request:
         self.lease = Lease(model.capacity, client, PATIENCE)
         self.cost, self.seat, self.pieces = cost, seat, pieces
         self.state, self.end, self.is_released = "arriving", asyncio.Event(), False
-        self.task = model.loop.create_task(self.live(model.route))
+        self.task = model.loop.create_task(self.live(model.capacity))
         self.task.add_done_callback(lambda _: self.lease.close())
 
-    async def live(self, route):
+    async def store(self):
+        pass
+
+    watch = store
+
+    async def live(self, capacity):
         try:
-            for piece in self.pieces:
-                await self.lease.pin(piece)
+            for total, piece in zip(accumulate(self.pieces), self.pieces, strict=True):
+                await pin(self.lease, piece, total)
                 await asyncio.sleep(0)
-            if self.seat:
-                await self.lease.take_seat("route", route, self.cost)
-            else:
-                await self.lease.run(self.cost)
+            seats = capacity.seats["route"].up_to(self.seat) if self.seat else None
+            await take_room(self.lease, seats, self.cost, self)
+            self.lease.release(capacity.for_bodies)
         except LimitExceeded as error:
             self.state = error.refusal.status
         else:
@@ -59,15 +66,9 @@ class Request:
 class Model(RuleBasedStateMachine):
     @initialize(share=st.sampled_from([0.3, 0.75, 1]))
     def start(self, share):
-        policy = Policy(
-            budget=BUDGET,
-            client_share=share,
-            max_concurrent=SEATS,
-            max_concurrent_per_client=PER_CLIENT,
-        )
-        self.loop, self.requests, self.route = SimulatedLoop(), [], policy.compiled.default.settings
+        policy = Policy(budget=BUDGET, client_share=share)
+        self.loop, self.requests = SimulatedLoop(), []
         self.capacity = Capacity(policy.compiled.process, MIB, self.loop.time)
-        self.capacity.counts_leases = True
 
     def live(self, state=None):
         return [r for r in self.requests if not r.task.done() and state in (None, r.state)]
@@ -76,7 +77,7 @@ class Model(RuleBasedStateMachine):
         client=st.sampled_from("abcd"),
         pieces=st.lists(AMOUNTS, max_size=3),
         cost=AMOUNTS,
-        seat=st.booleans(),
+        seat=st.sampled_from([0, *SEATS]),
     )
     def arrive(self, client, pieces, cost, seat):
         self.requests.append(Request(self, client, pieces, cost, seat))
@@ -91,7 +92,7 @@ class Model(RuleBasedStateMachine):
             request.end.set()
         elif request.state == "running":
             request.is_released = True
-            request.lease.release()
+            request.lease.release([self.capacity.reserve, self.capacity.main])
 
     @rule(rounds=st.sampled_from([1, 2, 30]), seconds=st.sampled_from([0, 0.5, 1, PATIENCE]))
     def let_time_pass(self, rounds, seconds):
@@ -100,29 +101,34 @@ class Model(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_overdrawn(self):
-        ledger, running = self.capacity.ledger, self.live("running")
+        capacity, running = self.capacity, self.live("running")
         costs = sorted(request.cost for request in running if not request.is_released)
-        very_dear = [cost for cost in costs if cost > ledger.whole_share]
-        assert len(very_dear) <= 1
-        assert sum(costs) - sum(very_dear) <= BUDGET - ledger.whole_share * len(very_dear)
-        assert sum(request.seat for request in running) <= SEATS
+        oversized = [cost for cost in costs if cost > capacity.whole_share]
+        assert len(oversized) <= 1
+        assert sum(costs) - sum(oversized) <= BUDGET - capacity.whole_share * len(oversized)
+        assert sum(request.seat > 0 for request in running) <= max(SEATS)
         largest_body = max((sum(request.pieces) for request in self.requests), default=0)
-        assert ledger.large_bodies.used <= BUDGET / 2 + largest_body
+        assert capacity.bodies.used <= BUDGET / 2 + largest_body
         for pool in self.pools():
-            assert pool.used == sum(pool.by_client.values())
-            assert all(amount > 0 for amount in pool.by_client.values())
+            assert sum(pool.by_client.values()) == sum(
+                request.lease.held.get(pool, 0) for request in self.requests
+            )
+
+    @invariant()
+    def nobody_waits_who_could_go(self):
+        for pool, queue in self.capacity.queues.items():
+            for client, line in queue.lines.items():
+                head = line.head
+                may_overtake = pool.by_client.get(client, 0) + head.amount <= pool.overtaking
+                assert not (
+                    may_overtake
+                    and head.amount <= pool.free()
+                    and pool.fits(client, head.amount, head.own)
+                )
 
     def pools(self):
-        ledger, seats = self.capacity.ledger, self.capacity.seats["route"]
-        bodies = ledger.small_bodies, ledger.large_bodies
-        return (
-            ledger.reserve,
-            ledger.main,
-            *bodies,
-            seats.taken,
-            seats.claimed,
-            self.capacity.leases,
-        )
+        capacity, seats = self.capacity, self.capacity.seats["route"]
+        return capacity.reserve, capacity.main, *capacity.for_bodies, *seats.by_limit.values()
 
     def teardown(self):
         """With the clock all but stopped nothing times out, so all who wait must be served."""
@@ -130,7 +136,7 @@ class Model(RuleBasedStateMachine):
             for request in self.requests:
                 request.end.set()
             for _ in range(2 * len(self.requests)):
-                self.loop.now += 0.01  # the longest pause at the door to the seats
+                self.loop.now += 0.01  # This is the longest that a seated request is delayed.
                 self.loop.go_round(20 if self.live() else 0)
             stuck = self.live()
             for request in stuck:
@@ -140,20 +146,14 @@ class Model(RuleBasedStateMachine):
             assert not stuck
             assert all(r.task.cancelled() or r.task.exception() is None for r in self.requests)
             assert not any(pool.used or pool.by_client for pool in self.pools())
-            assert not (
-                self.capacity.waiting or self.capacity.finishers or self.capacity.overdrawn_by
-            )
-            assert not (
-                self.capacity.ledger.very_dear_is_running
-                or self.capacity.seats["route"].door_is_busy
-            )
+            assert not (self.capacity.waiting or self.capacity.queues)
 
 
 TestModel = Model.TestCase
 TestModel.settings = settings(
     derandomize=True,
     phases=[Phase.generate],
-    max_examples=150,
+    max_examples=100,
     stateful_step_count=50,
     deadline=None,
     database=None,

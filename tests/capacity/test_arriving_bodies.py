@@ -12,8 +12,8 @@ from limits_middleware import (
     LimitsMiddleware,
     Policy,
 )
-from tests.support.guarded import GREEDY, KIB, LARGE, MIB, POLITE, Guarded, peer, until
-from tests.support.harness import STALL, Spy, call, send, split
+from tests.support.guarded import GREEDY, KIB, LARGE, MIB, POLITE, Guarded, flood, peer, until
+from tests.support.harness import STALL, Spy, call, dumps, send, split
 
 
 async def stall(guarded, tasks, numbers, size):
@@ -241,4 +241,30 @@ async def test_without_a_spool_a_burst_is_served_in_turn():
         for name in range(200):
             guarded.start(tasks, name, [p for chunk in chunks for p in (0.0, chunk)])
     assert {answer.status for answer in guarded.answers.values()} == {200}
+    guarded.assert_idle()
+
+
+async def test_bodies_that_stall_after_a_whole_document_are_charged_or_spooled():
+    guarded, document = Guarded(budget="8 MiB"), dumps(["x" * 60_000])
+    async with anyio.create_task_group() as tasks:
+        for number in range(100):
+            guarded.start(tasks, number, [document, STALL], **peer(number))
+        with anyio.fail_after(10):
+            await until(
+                lambda: (
+                    guarded.gauge("spooled_bytes") + guarded.gauge("held_bytes")
+                    == 100 * len(document)
+                )
+            )
+        assert guarded.gauge("held_bytes") <= 2 * MIB
+        tasks.cancel_scope.cancel()
+
+
+async def test_a_small_body_is_charged_while_it_waits_to_run():
+    guarded, document = Guarded(max_concurrent=1), dumps(["x" * 60_000])
+    async with anyio.create_task_group() as tasks:
+        await flood(guarded, tasks, 4, document)
+        assert guarded.gauge("held_bytes") == 3 * len(document)
+        guarded.spy.gate.set()
+    assert [entry["body"] for entry in guarded.spy.calls] == [document] * 4
     guarded.assert_idle()

@@ -71,12 +71,12 @@ def test_a_request_that_cannot_fit_holds_back_only_dear_ones(play):
 
 def test_the_client_that_has_used_least_goes_first(play):
     async def scenario(tasks):
-        guarded = Guarded(max_concurrent=3)
-        await flood(guarded, tasks, 6, b"")
+        guarded = Guarded(max_concurrent=1)
+        await flood(guarded, tasks, 4, b"")
         await flood(guarded, tasks, 1, b"", "polite", **POLITE)
         guarded.spy.gate.set()
-        await until(lambda: len(guarded.answers) == 7)
-        assert guarded.running[3:] == ["polite0", "greedy3", "greedy4", "greedy5"]
+        await until(lambda: len(guarded.answers) == 5)
+        assert guarded.running[1:] == ["polite0", "greedy1", "greedy2", "greedy3"]
         waits = [entry["scope"]["limits"].waited for entry in guarded.spy.calls]
         assert (waits[0], waits[3] > 0) == (0, True)
         assert guarded.registry.get_sample_value("limits_wait_seconds_count", {"route": "*"}) == 4
@@ -116,3 +116,34 @@ async def test_small_requests_past_their_reserve_do_not_starve_a_waiting_large_o
         assert len(guarded.running) == 4
         guarded.spy.gate.set()
     assert {answer.status for answer in guarded.answers.values()} == {200}
+
+
+@pytest.mark.parametrize(("size", "cost"), [(300_000, "small"), (600_000, "modest")])
+def test_whoever_fits_goes_in_however_many_wait_for_more(play, size, cost):
+    async def scenario(tasks):
+        guarded = Guarded(budget="32 MiB", client_share=1, max_wait=60)
+        await flood(guarded, tasks, 1, b"x" * (13 * MIB // 2), "big", **peer(1))
+        await flood(guarded, tasks, 1, b"x" * (13 * MIB // 2), "other", **peer(2))
+        while not guarded.gauge("waiting_requests"):
+            await flood(guarded, tasks, 1, b"x" * size, f"{cost}{len(guarded.running)}-", **THIRD)
+        last = len(guarded.running)
+        for number in range(10, 30):
+            await flood(guarded, tasks, 1, LARGE, f"dear{number}-", **peer(number))
+        await flood(guarded, tasks, 1, b"x" * size, "late", **peer(4))
+        for entry in guarded.spy.calls[2:last]:
+            entry["scope"]["limits"].release()
+        await until(lambda: "late0" in guarded.running)
+        assert not any(name.startswith("dear") for name in guarded.running)
+
+    play(scenario)
+
+
+def test_a_small_request_does_not_take_the_room_that_an_earlier_one_waits_for(play):
+    async def scenario(tasks):
+        guarded = Guarded(budget="8 MiB", client_share=1)
+        await flood(guarded, tasks, 1, b"x" * (7 * MIB // 2), "large", **THIRD)
+        await flood(guarded, tasks, 2, b"x" * 300_000, "first")
+        await flood(guarded, tasks, 1, b"{}", "second")
+        assert guarded.running == ["large0", "first0"]
+
+    play(scenario)

@@ -107,8 +107,16 @@ async def test_a_request_that_finds_no_seat_uses_no_quota(guard):
     assert await statuses(app, b"", b"") == [200, 429]
 
 
-async def test_a_large_body_past_its_quota_is_refused_before_it_is_read(guard):
-    app = guard(quota="3 MiB/hour")
+async def test_a_chunked_body_is_not_read_once_its_quota_is_used_up():
+    app = LimitsMiddleware(Spy(), Policy(quota="2 B/hour"))
+    assert await statuses(app, b"{}") == [200]
+    answer = await call(app, split(LARGE, 1000), headers={"transfer-encoding": "chunked"})
+    assert (answer.status, answer.receives_before_answer <= 1) == (429, True)
+
+
+@pytest.mark.parametrize("spool_after", ["1 MiB", "none"])
+async def test_a_large_body_past_its_quota_is_refused_before_it_is_read(guard, spool_after):
+    app = guard(quota="3 MiB/hour", spool_after=spool_after)
     first, second = await call(app, LARGE), await call(app, LARGE)
     assert (first.status, second.status, second.receives_before_answer) == (200, 429, 0)
 

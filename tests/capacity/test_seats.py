@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy
-from tests.support.guarded import GREEDY, LARGE, POLITE, Guarded, flood, until
+from tests.support.guarded import GREEDY, LARGE, POLITE, Guarded, flood, peer, until
 from tests.support.harness import Spy, call, converse
 
 
@@ -136,3 +136,87 @@ async def test_under_overload_a_client_with_a_backlog_is_refused_without_waiting
             await anyio.sleep(0.002)
         assert (await timed(POLITE))[0] == 200
     assert outcomes.count((503, True)) > 30
+
+
+def test_a_plan_with_more_seats_is_not_held_up_by_one_with_fewer(play):
+    async def scenario(tasks):
+        spy, plans = Spy(anyio.Event()), {"pro": Policy(max_concurrent=40)}
+        app = LimitsMiddleware(
+            spy, Policy(max_concurrent=2), policy_for=lambda s: plans.get(s["plan"])
+        )
+        for number in range(30):
+            tasks.start_soon(partial(call, app, plan="free", **peer(number)))
+        await anyio.sleep(0.1)
+        tasks.start_soon(partial(call, app, plan="pro", **peer(99)))
+        await until(lambda: len(spy.calls) == 3)
+        assert spy.scope["plan"] == "pro"
+
+    play(scenario)
+
+
+@pytest.mark.parametrize("settings", [{"max_wait": 0.4}, {"hold": False}])
+@pytest.mark.parametrize("body", [b"", b"{}", [b"a", b"b"]])
+def test_a_request_whose_client_has_left_never_runs_and_uses_no_quota(play, settings, body):
+    async def scenario(tasks):
+        guarded, leave = Guarded(max_concurrent=1, quota="2/hour", **settings), anyio.Event()
+        await flood(guarded, tasks, 2, body, leave=leave)
+        leave.set()
+        await until(lambda: guarded.answers)
+        assert (guarded.answers["greedy1"].status, guarded.gauge("waiting_requests")) == (None, 0)
+        await flood(guarded, tasks, 1, body, "next", leave=anyio.Event())
+        guarded.spy.gate.set()
+        await until(lambda: len(guarded.answers) == 3)
+        assert guarded.running == ["greedy0", "next0"]
+        assert guarded.spy.body == guarded.spy.calls[0]["body"]
+        guarded.assert_idle()
+
+    play(scenario)
+
+
+def test_a_websocket_whose_client_has_left_never_runs(play):
+    async def scenario(tasks):
+        guarded = Guarded(max_concurrent=1)
+        await flood(guarded, tasks, 1, b"")
+        assert await converse(guarded.app, [], connect=True) == []
+        assert (len(guarded.spy.calls), guarded.gauge("waiting_requests")) == (1, 0)
+
+    play(scenario)
+
+
+def test_a_clients_own_count_ends_with_the_response(play):
+    async def with_background_task(scope, receive, send):
+        await Spy()(scope, receive, send)
+        answered.append(scope)
+        await anyio.sleep_forever()
+
+    async def scenario(tasks):
+        app = LimitsMiddleware(with_background_task, Policy(max_concurrent_per_client=2))
+        for count in (1, 2, 3):
+            tasks.start_soon(call, app)
+            await anyio.wait_all_tasks_blocked()
+            assert len(answered) == count
+
+    answered = []
+    play(scenario)
+
+
+async def test_under_overload_requests_that_end_together_do_not_start_together():
+    async def app(scope, receive, send):
+        starts.append(time.monotonic())
+        await gates[scope["path"]].wait()
+        await Spy()(scope, receive, send)
+
+    gates, starts = {"/first": asyncio.Event(), "/next": asyncio.Event()}, []
+    guarded = LimitsMiddleware(app, Policy(max_concurrent=10, max_wait=0.5))
+
+    def start(path, count):
+        return asyncio.gather(*(call(guarded, request=f"GET {path}") for _ in range(count)))
+
+    first = start("/first", 10)
+    assert (await start("/next", 1))[0].status == 503
+    second = start("/next", 10)
+    await asyncio.sleep(0.25)
+    gates["/first"].set()
+    gates["/next"].set()
+    await asyncio.gather(first, second)
+    assert starts[-1] - starts[10] > 0.08

@@ -200,6 +200,8 @@ def test_mistakes_are_raised_at_the_call():
     for mistake in (lambda: protect(object()), lambda: protect(FastAPI(), recrd="x")):
         with pytest.raises(TypeError):
             mistake()
+    with pytest.raises(TypeError, match=r"Pass Policy\(max_body=\.\.\.\) after the app"):
+        protect(FastAPI(), max_body="1 MiB")
     with pytest.raises(RuntimeError, match="once"):
         protect(PROTECTED)
 

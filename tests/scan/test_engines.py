@@ -119,6 +119,14 @@ def test_text_of_every_kind_across_the_blocks(odd):
         assert_twins_agree(rng.choice([roomy, roomy, tight]), body, [split_at_random(body, rng)])
 
 
+@pytest.mark.parametrize("odd", [b"", b"\xe3\x81", b"\x81", b"\xe0\x80\x80", "é😀".encode()])
+def test_long_runs_of_three_byte_characters(odd):
+    plan, character = plan_for({"$": Rule(max_bytes=900, max_chars=900)}), "あ".encode()
+    for before in range(90):
+        body = b'"%b%b%b"' % (character * before, odd, character * 60)
+        assert_twins_agree(plan, body, [[body]])
+
+
 def test_runs_of_numbers():
     rng = random.Random(0)
     plain = [

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from limits_middleware.capacity.ledger import ClientKey
+from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, format_amount, name_of
 from limits_middleware.rules.quotas import Quota
 

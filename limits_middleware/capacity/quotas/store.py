@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from time import monotonic
 from weakref import WeakKeyDictionary
@@ -24,7 +25,7 @@ except ImportError as error:
     raise ImportError("quota_store needs: pip install 'limits-middleware[quota]'") from error
 
 from limits_middleware.capacity.quotas.counts import Charge, Count
-from limits_middleware.capacity.waking import from_any_thread
+from limits_middleware.loops import running_loop
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.quotas import Quota
 
@@ -107,7 +108,10 @@ class Store:
         if asked is None or asked[0].charges != charges:
             answered, deadline = anyio.Event(), monotonic() + _PATIENCE * self._timeout
             question = _Question(
-                charges, overdraw, from_any_thread(answered.set), deadline=deadline
+                charges,
+                overdraw,
+                partial(running_loop().call_soon_threadsafe, answered.set),
+                deadline=deadline,
             )
             asked = self._interrupted[asker] = question, answered
             self._questions.append(question)

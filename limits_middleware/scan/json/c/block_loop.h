@@ -60,6 +60,17 @@ WIDE static inline Utf8 find_utf8(const uint8_t *at, Block here, Mask high)
     return (Utf8){units, two, three, four};
 }
 
+/* Where the characters start, if the block has nothing but three-byte sequences that can't be
+ * overlong, as most of a text in an Asian script does. Otherwise 0. */
+WIDE static inline Mask only_three_bytes(const uint8_t *at, Block here, Mask hanging)
+{
+    Mask starts = mask(between(here, 0xE1, 0xEF)), tails = mask(below(here, 0xC0));
+    Mask next_tails = (Mask)((at[BLOCK] & 0xC0) == 0x80) | (Mask)((at[BLOCK + 1] & 0xC0) == 0x80) << 1;
+    Mask wrong = ~(starts | tails) | (tails ^ (hanging | starts << 1 | starts << 2)) |
+                 ((starts >> 63 | starts >> 62) & ~next_tails);
+    return wrong ? 0 : starts;
+}
+
 typedef struct {
     Units units;
     Mask simple, unicode;    /* like \n; like \u00e9 */
@@ -103,7 +114,13 @@ WIDE const uint8_t *MEASURE_BLOCKS(Measure *m, const uint8_t *at, const uint8_t 
     int64_t tails = 0, simple = 0, unicode = 0, two_bytes = 0, pairs = 0;
     while (limit - at >= BLOCK_READS) {
         Block here = load(at);
-        Mask high = top_bits(here), backslashes = mask(is(here, '\\')) & ~hanging;
+        Mask high = top_bits(here), starts = ~high ? 0 : only_three_bytes(at, here, hanging);
+        if (starts) {
+            tails += 2 * count(starts), any_wide |= starts;
+            at += BLOCK, hanging = starts >> 63 | starts >> 62, after_leading = 0;
+            continue;
+        }
+        Mask backslashes = mask(is(here, '\\')) & ~hanging;
         Mask ends = mask(either(is(here, '"'), below(here, 0x20))) & ~high;
         Utf8 raw = high ? find_utf8(at, here, high) : (Utf8){0};
         Escapes e = backslashes ? find_escapes(at, escape_starts(backslashes), after_leading) : (Escapes){0};

@@ -1,0 +1,120 @@
+"""Whether a request may run."""
+
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from starlette.types import Message, Scope, Send
+
+from limits_middleware.asgi.admission import Admission
+from limits_middleware.capacity.lease import Lease, Sender
+from limits_middleware.capacity.quotas.counts import Charge, charges_for
+from limits_middleware.capacity.seats import Seats
+from limits_middleware.capacity.waiting import take_room
+from limits_middleware.dialects import DIALECTS
+from limits_middleware.dialects.dialect import Reply, own_reply
+from limits_middleware.policy.compiled import Route
+from limits_middleware.refusal import LimitExceeded, Refusal, past
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.scan.glance import NO_BODY
+from limits_middleware.scan.verdict import Verdict
+
+if TYPE_CHECKING:
+    from limits_middleware.asgi.gate import Gate
+
+
+class Ticket(Admission):
+    """One request, or one WebSocket, from its arrival until its app returns.
+
+    It doesn't keep the scope, which keeps it: that cycle would outlive the request.
+    """
+
+    __slots__ = ("gate",)
+
+    def __init__(self, gate: "Gate", route: Route, lease: Lease) -> None:
+        self.gate, self.route, self.lease, self.verdict = gate, route, lease, NO_BODY
+
+    async def admit(
+        self, verdict: Verdict, sender: Sender, *, seat: bool = True, quota: bool = True
+    ) -> Refusal | None:
+        """Take a seat, the cost and the quotas for a request that has passed, or say why not.
+
+        Quotas are checked first, so that a client with none left doesn't wait, and charged last,
+        so that a request which is refused for anything else uses none.
+        """
+        route, lease, self.verdict = self.route, self.lease, verdict
+        if verdict.refusal is not None:
+            return verdict.refusal
+        try:
+            charges = self.check_quotas(verdict.size) if route.quotas and quota else None
+            seats = self._claim_seat() if route.has_seats and seat else None
+            cost, capacity = verdict.cost if route.enforced else 0, lease.capacity
+            if seats is not None or (
+                cost
+                and not (cost <= capacity.small_cost and lease.try_take(capacity.reserve, cost))
+            ):
+                await take_room(lease, seats, cost, sender)
+            if charges:
+                await self.gate.quotas.charge(charges, lease)
+        except LimitExceeded as error:
+            self.verdict = verdict._replace(refusal=error.refusal)
+            return error.refusal
+        return None
+
+    def _claim_seat(self) -> Seats:
+        """The seats to wait for. Raises LimitExceeded (429) if the client has its most already."""
+        lease, settings = self.lease, self.route.settings
+        seats = lease.capacity.seats[self.route.name]
+        if (most := settings.max_concurrent_per_client) < UNLIMITED:
+            if seats.claimed.by_client.get(lease.client, 0) >= most:
+                raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
+            lease.try_take(seats.claimed, 1)
+        return seats.up_to(settings.max_concurrent)
+
+    def following(self, send: Send) -> Send:
+        """A client's own count of requests ends with the response, not with a background task."""
+
+        def send_followed(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                self.lease.release([self.lease.capacity.seats[self.route.name].claimed])
+            return send(message)
+
+        return send_followed
+
+    def check_quotas(self, size: int) -> list[Charge]:
+        """What a body of this size would take. Raises LimitExceeded if that is known not to fit."""
+        self.gate.quotas.check(charges := self._charges(size))
+        return charges
+
+    async def charge_late(self, size: int) -> None:
+        """For bytes that a streamed body had beyond its declared length."""
+        if size > 0 and self.route.quotas:
+            charges = self._charges(size, requests=0)
+            await self.gate.quotas.charge(charges, self.lease, overdraw=True)
+
+    def _charges(self, size: int, requests: int = 1) -> list[Charge]:
+        route, client = self.route, self.lease.client
+        return charges_for(route.quotas, client, size, requests=requests, dry=not route.enforced)
+
+    def report(self, scope: Scope) -> None:
+        """Tell the observer of the verdict, once it is final."""
+        verdict, route, gate = self.verdict, self.route, self.gate
+        if verdict.refusal is not None:
+            cause = self.lease.trouble
+            gate.observer.refused(
+                route, verdict.refusal, scope, enforced=route.enforced, cause=cause
+            )
+        elif gate.has_metrics or not route.enforced:
+            gate.observer.admitted(route, verdict, self.lease.waited)
+
+    def reply(self, refusal: Refusal) -> Reply:
+        if callable(errors := self.route.settings.errors):
+            try:
+                return own_reply(errors, refusal)
+            except Exception:
+                self.gate.observer.hook_failed("the errors callable")
+        return self.route.dialect.reply(refusal, self.verdict.caller)
+
+    def message(self, refusal: Refusal) -> str | None:
+        """The WebSocket message that answers a refused one, or None where the socket closes."""
+        dialect = DIALECTS[self.route.plan.format.dialect]
+        return dialect.text(refusal, self.verdict.caller) if dialect.in_band else None

@@ -1,0 +1,129 @@
+"""The one file that tells asyncio from trio, for the few things that anyio lacks or does slowly."""
+
+import asyncio
+import math
+import threading
+from asyncio import current_task
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+import anyio.to_thread
+
+T = TypeVar("T")
+
+TICK = 0.05
+"""The seconds by which ``within`` may miss its deadline."""
+
+
+@dataclass(frozen=True)
+class _TrioLoop:
+    """As much of an asyncio loop as we use."""
+
+    token: Any
+
+    def call_soon(self, call: Callable[[], object]) -> None:
+        self.token.run_sync_soon(call)
+
+    call_soon_threadsafe = call_soon
+
+
+Loop: TypeAlias = asyncio.AbstractEventLoop | _TrioLoop
+
+
+def running_loop() -> Loop:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return _TrioLoop(import_module("trio").lowlevel.current_trio_token())
+
+
+def lacks_a_task() -> bool:
+    """granian's own scheduler runs all requests as one stand-in task, which can't be cancelled."""
+    try:
+        return type(current_task()).__module__.startswith("granian")
+    except RuntimeError:
+        return False
+
+
+in_a_task = asyncio.create_task
+
+
+class Threads:
+    """Threads of our own, since the default pool may be full of the app's handlers."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._count, self._executor = count, ThreadPoolExecutor(count, name)
+        self._limiter: anyio.CapacityLimiter | None = None
+
+    async def run(self, call: Callable[..., T], *arguments: Any) -> T:
+        if not isinstance(loop := running_loop(), _TrioLoop):
+            # anyio's threads fail under granian's own scheduler.
+            return await loop.run_in_executor(self._executor, call, *arguments)
+        limiter = self._limiter = self._limiter or anyio.CapacityLimiter(self._count)
+        return await anyio.to_thread.run_sync(call, *arguments, limiter=limiter)
+
+
+class _Sweeper:
+    """Counts down all the waits of one asyncio loop, and ends when there are none.
+
+    A timer for each wait would cost more than the rest of a small request. It counts at most two
+    ticks at a time, so a stalled loop times nobody out.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.is_running = loop, True
+        self.waits: dict[tuple[asyncio.Task[Any], object], float] = {}
+        """The seconds left, by task and call: stacked guards share a task."""
+        loop.call_later(TICK, self._sweep, loop.time())
+
+    def _sweep(self, last: float) -> None:
+        if not self.waits:
+            self.is_running = False
+            return
+        now = self.loop.time()
+        passed = min(now - last, 2 * TICK)
+        for wait, left in self.waits.items():
+            # A wait's first count may include time from before it began, so judge before counting.
+            if _CANCELLED < left <= 0:
+                wait[0].cancel()
+            self.waits[wait] = _CANCELLED if left <= 0 else left - passed
+        self.loop.call_later(TICK, self._sweep, now)
+
+
+class _ThisThread(threading.local):
+    sweeper: _Sweeper | None = None
+    """It knows the loop, and asking asyncio for that is a system call before Python 3.12."""
+
+
+_CANCELLED = -math.inf
+_this_thread = _ThisThread()
+
+
+async def within(seconds: float, call: Callable[[], Awaitable[T]]) -> tuple[T | None, float]:
+    """The call's result, or None if it didn't come in time; and how long it took."""
+    sweeper = _this_thread.sweeper
+    if sweeper is None or not sweeper.is_running or (task := current_task(sweeper.loop)) is None:
+        if isinstance(loop := running_loop(), _TrioLoop) or (task := current_task()) is None:
+            start = anyio.current_time()
+            with anyio.move_on_after(max(seconds, TICK)):
+                return await call(), anyio.current_time() - start
+            return None, seconds
+        sweeper = _this_thread.sweeper = _Sweeper(loop)
+    waits = sweeper.waits
+    waits[wait := (task, id(call))] = seconds
+    try:
+        result = await call()
+    except asyncio.CancelledError:
+        if waits[wait] == _CANCELLED and not task.uncancel():
+            return None, seconds
+        raise
+    finally:
+        left = waits.pop(wait)
+    if left == _CANCELLED:
+        task.uncancel()
+        return result, seconds + TICK
+    return result, seconds - left
