@@ -78,7 +78,7 @@ class Gate:
     def path_of(self, scope: Scope) -> str:
         """The request's path, as the app's router most likely reads it."""
         if not self._paths.has_own_root and not scope.get("root_path"):
-            return scope["path"]  # type: ignore[no-any-return]
+            return str(scope["path"])
         return self._paths.readings(scope["path"], scope.get("root_path") or "")[0]
 
     def _plan(self, policy_for: Callable[[Scope], Policy | None], scope: Scope) -> CompiledPolicy:

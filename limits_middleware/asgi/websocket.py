@@ -160,11 +160,10 @@ class _Socket:
                 return other
             if self.pending is not None:
                 outcome, self.pending = await self.pending.admit(self._scope), None
-                if isinstance(outcome, Refusal):
-                    await self._refuse(outcome)
                 self._must_yield = self._turns.is_over()
                 if not isinstance(outcome, Refusal):
                     return outcome
+                await self._refuse(outcome)
         return self._disconnect
 
     async def _receive_next(self) -> Message | None:

@@ -86,7 +86,7 @@ class Capacity:
 
     def _admit_to_seats(self, most: int) -> bool:
         """For the pacer: admit up to so many on each route. Returns whether any went in."""
-        with self.lock, self.pacer.opened():
+        with self.lock:
             now, has_admitted = self.clock(), False
             for queue in [q for pool, q in self.queues.items() if isinstance(pool, Seats)]:
                 admitted = 0

@@ -6,9 +6,7 @@ has when a few of its turns in a row bring no request. If it doesn't, the seats 
 open for a small batch each time that the loop has read all there is, until nobody is left waiting.
 """
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -61,14 +59,6 @@ class Pacer:
             for _ in range(_QUIET_TURNS + _TURNS_TO_START):
                 await anyio.lowlevel.checkpoint()
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        was_closed, self.is_closed = self.is_closed, False
-        try:
-            yield
-        finally:
-            self.is_closed = was_closed
-
     def _count_turn(self, watch: _Watch) -> None:
         if watch is not self._watch:
             return
@@ -79,9 +69,9 @@ class Pacer:
             watch.batch, watch.since = watch.batch * 2 if is_quick else watch.batch // 2 or 1, now
         is_overdue = watch.turns > _TURNS_TO_START and now - watch.since > _LONGEST_CATCH_UP
         if watch.quiet >= _QUIET_TURNS or (self.is_closed and is_overdue):
-            if not (self.is_closed and self._admit(watch.batch)):
-                self._watch, self.is_closed, self.check_at = None, False, now + _WATCH_EVERY
-                self._admit(sys.maxsize)  # Another thread's loop may have queued one meanwhile.
+            was_closed, self.is_closed = self.is_closed, False
+            if not (was_closed and self._admit(watch.batch)):
+                self._watch, self.check_at = None, now + _WATCH_EVERY
                 return
-            watch.turns, watch.quiet, watch.since = 0, 0, now
+            self.is_closed, watch.turns, watch.quiet, watch.since = True, 0, 0, now
         watch.loop.call_soon(partial(self._count_turn, watch))

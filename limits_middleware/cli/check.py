@@ -58,11 +58,8 @@ def run(options: Namespace) -> int:
 
 
 def _print(report: dict[str, Any]) -> None:
-    route = (
-        "none matched, so the defaults apply"
-        if report["route"] == DEFAULT_ROUTE
-        else report["route"]
-    )
+    is_default = report["route"] == DEFAULT_ROUTE
+    route = "none matched, so the defaults apply" if is_default else report["route"]
     print(f"Route:    {route} (format {report['format']}, mode {report['mode']})")
     if problem := report["refusal"]:
         print(f"Verdict:  refused, {problem['status']} {problem['rule']}: {problem['detail']}")
@@ -74,17 +71,10 @@ def _print(report: dict[str, Any]) -> None:
         print(f"Skipped:  lines {', '.join(map(str, report['skipped_lines']))}")
     if report["usage"]:
         print("\nUsed before the refusal:" if problem else "")
-        print_table(
-            ("PATH", "RULE", "USED", "OF", "SHARE", "LIMIT"),
-            (
-                (
-                    u["path"],
-                    u["rule"],
-                    f"{u['used']:,}",
-                    f"{u['max']:,}",
-                    f"{u['used'] / max(u['max'], 1):.0%}",
-                    u["limit"],
-                )
-                for u in report["usage"]
-            ),
-        )
+        print_table(("PATH", "RULE", "USED", "OF", "SHARE", "LIMIT"), map(_row, report["usage"]))
+
+
+def _row(usage: dict[str, Any]) -> tuple[str, ...]:
+    used, most = usage["used"], usage["max"]
+    share = f"{used / max(most, 1):.0%}"
+    return usage["path"], usage["rule"], f"{used:,}", f"{most:,}", share, usage["limit"]

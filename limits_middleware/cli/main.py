@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from limits_middleware.cli.common import USAGE, UsageError, require_extra
 from limits_middleware.rules.amounts import parse_amount
@@ -15,7 +15,10 @@ from limits_middleware.rules.errors import PolicyError
 Add: TypeAlias = Callable[..., object]
 """A subcommand's ``add_argument``."""
 
-_MAX_CONCURRENCY, _MAX_DURATION, _MAX_RATE = 1000, 3600, 5000
+_SAMPLE = (
+    "a valid request to grow payloads from, like 'POST /users/7/notes' note.json;"
+    " for no body, give /dev/null"
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
             )
-            if options.module.startswith("load"):
+            if options.module == "load":
                 require_extra("load", "h11", "psutil", "websockets")
             code: int = import_module(f"limits_middleware.cli.{options.module}").run(options)
         sys.stdout.flush()
@@ -49,12 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, example: str, module: str = "") -> Add:
+    def command(name: str, summary: str, example: str) -> Add:
         epilog = f"Example: limits-middleware {name} {example}"
         sub = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
         )
-        sub.set_defaults(module=module or name)
+        sub.set_defaults(module=name)
         return sub.add_argument
 
     add = command(
@@ -89,112 +92,29 @@ def _parser() -> argparse.ArgumentParser:
         "serve", "run an ASGI app behind the guard, on uvicorn", "main:app --policy limits.toml"
     )
     add("app", metavar="APP", help="module:app")
-    add(
-        "--policy",
-        metavar="FILE",
-        help="a TOML file, read again on SIGHUP; without one, the safe defaults apply",
-    )
-    add("--preset", metavar="NAME", help="openai or anthropic; a --policy is laid over it")
-    add("--record", metavar="FOLDER", help="record the sizes of requests there, for learn")
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    add(
-        "--port",
-        metavar="N",
-        type=_between(int, 0, 65535),
-        default=8000,
-        help="default: %(default)s",
-    )
+    _add_options(add, _SERVE_OPTIONS)
 
-    _add_load_arguments(
-        command(
-            "load", "send a server payloads that are past its policy's caps",
-            "http://127.0.0.1:8000 --app main:app --probe /health", "load",
-        )
-    )  # fmt: skip
+    add = command(
+        "load",
+        "send a server payloads that are past its policy's caps",
+        "http://127.0.0.1:8000 --app main:app --probe /health",
+    )
+    add("url", metavar="URL", help="the server; if the policy has no routes, the path to POST to")
+    add("--sample", metavar=("REQUEST", "FILE"), nargs=2, action="append", default=[], help=_SAMPLE)
+    _add_header(add, "Authorization: Bearer ...")
+    _add_header(add, "X-Api-Key: other", "--polite-header", "for the neighbour's second client")
+    _add_options(add, _LOAD_OPTIONS)
+    _add_json(add)
     return parser
 
 
-def _add_load_arguments(add: Add) -> None:
-    add(
-        "url",
-        metavar="URL",
-        help="the server; with a policy that has no routes, the path to POST to",
-    )
-    add("--policy", metavar="FILE", help="the TOML file that the server runs")
-    add(
-        "--app",
-        metavar="APP",
-        help="or module:app, a guarded app to take the policy from; URL may be an unguarded copy",
-    )
-    add(
-        "--sample",
-        metavar=("REQUEST", "FILE"),
-        nargs=2,
-        action="append",
-        default=[],
-        help="a valid request to grow payloads from, like 'POST /users/7/notes' note.json;"
-        " for no body, give /dev/null",
-    )
-    _add_header(add, "Authorization: Bearer ...")
-    add("--at-cap", action="store_true", help="also send legal payloads, which the app will store")
-    add(
-        "--neighbour",
-        "--neighbor",
-        action="store_true",
-        help="also fill the server's room as one client, and ask as another",
-    )
-    add(
-        "--polite-header",
-        metavar="HEADER",
-        action="append",
-        default=[],
-        type=_header,
-        help="what makes a request that other client's, where the policy's client is a header",
-    )
-    add(
-        "--rate",
-        metavar="N",
-        type=_between(float, 1, _MAX_RATE),
-        help="also send each sample N times a second, and report the goodput",
-    )
-    add(
-        "--within",
-        metavar="SECONDS",
-        type=_between(float, 0, 60),
-        default=1,
-        help="how soon an answer counts as goodput; default: %(default)s",
-    )
-    add(
-        "--concurrency",
-        metavar="N",
-        type=_between(int, 1, _MAX_CONCURRENCY),
-        default=4,
-        help="requests at once; default: %(default)s",
-    )
-    add(
-        "--duration",
-        metavar="SECONDS",
-        type=_between(float, 0, _MAX_DURATION),
-        default=30,
-        help="shared by the scenarios, each of which runs at least once; default: %(default)s",
-    )
-    add("--only", metavar="TEXT", default="", help="run the scenarios whose name has this")
-    add("--probe", metavar="PATH", help="GET this meanwhile, and report its latency")
-    add(
-        "--max-probe-ms",
-        metavar="MS",
-        type=_between(float, 0, 60_000),
-        help="fail if the probe is slower",
-    )
-    add("--pid", type=int, help="report the peak RSS of this process and its children")
-    add("--max-rss", metavar="SIZE", type=_memory, help="fail if that is larger, such as 512MiB")
-    add(
-        "--allow-remote",
-        action="store_true",
-        help="allow a host other than loopback: one that is yours to test",
-    )
-    add("-v", "--verbose", action="store_true", help="list every scenario, with its figures")
-    _add_json(add)
+def _add_options(add: Add, options: Sequence[tuple[str, str, Any, object, str]]) -> None:
+    for flags, name, kind, default, about in options:
+        if kind is bool:
+            add(*flags.split(), action="store_true", help=about)
+        else:
+            shown = f"{about}; default: %(default)s" if default else about
+            add(*flags.split(), metavar=name, type=kind, default=default, help=shown)
 
 
 def _add_policy(add: Add) -> None:
@@ -206,23 +126,14 @@ def _add_json(add: Add) -> None:
 
 
 def _add_source(add: Add) -> None:
-    add(
-        "source",
-        metavar="SOURCE",
-        help="module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file (JSON, YAML)",
-    )
+    about = "module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file (JSON, YAML)"
+    add("source", metavar="SOURCE", help=about)
     add("--prefix", metavar="PATH", help="where its paths are served, such as /api")
 
 
-def _add_header(add: Add, example: str) -> None:
-    add(
-        "-H",
-        "--header",
-        action="append",
-        default=[],
-        type=_header,
-        help=f"such as '{example}'; repeatable",
-    )
+def _add_header(add: Add, example: str, flags: str = "-H --header", use: str = "a header") -> None:
+    about = f"{use}, such as '{example}'; repeatable"
+    add(*flags.split(), metavar="HEADER", action="append", default=[], type=_header, help=about)
 
 
 def _memory(text: str) -> int:
@@ -253,6 +164,34 @@ def _between(kind: type[int] | type[float], low: int, high: int) -> Callable[[st
 
     return number
 
+
+# Each row has the flags, the value's name, its type, its default and the help.
+# fmt: off
+_SERVE_OPTIONS = [
+    ("--policy", "FILE", str, None, "a TOML file, read again on SIGHUP; else the defaults apply"),
+    ("--preset", "NAME", str, None, "openai or anthropic; a --policy is laid over it"),
+    ("--record", "FOLDER", str, None, "record the sizes of requests there, for learn"),
+    ("--host", "HOST", str, "127.0.0.1", "the address to listen on"),
+    ("--port", "N", _between(int, 0, 65535), 8000, "the port"),
+]
+_LOAD_OPTIONS = [
+    ("--policy", "FILE", str, None, "the TOML file that the server runs"),
+    ("--app", "APP", str, None, "or module:app, a guarded app to take the policy from"),
+    ("--at-cap", "", bool, None, "also send legal payloads, which the app will store"),
+    ("--neighbour --neighbor", "", bool, None, "also fill the server, and ask as another client"),
+    ("--rate", "N", _between(float, 1, 5000), None, "also send each sample N times a second"),
+    ("--within", "SECONDS", _between(float, 0, 60), 1, "how soon an answer counts as goodput"),
+    ("--concurrency", "N", _between(int, 1, 1000), 4, "requests at once"),
+    ("--duration", "SECONDS", _between(float, 0, 3600), 30, "shared by the scenarios"),
+    ("--only", "TEXT", str, "", "run the scenarios whose name has this"),
+    ("--probe", "PATH", str, None, "GET this meanwhile, and report its latency"),
+    ("--max-probe-ms", "MS", _between(float, 0, 60_000), None, "fail if the probe is slower"),
+    ("--pid", "PID", int, None, "report the peak RSS of this process and its children"),
+    ("--max-rss", "SIZE", _memory, None, "fail if that is larger, such as 512MiB"),
+    ("--allow-remote", "", bool, None, "allow a host beyond loopback, if it is yours to test"),
+    ("-v --verbose", "", bool, None, "list every scenario, with its figures"),
+]
+# fmt: on
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -89,11 +89,7 @@ def _row(
         "path": path,
         "rule": rule,
         "limit": None if amount is None else name_of(amount),
-        "value": None
-        if amount == UNLIMITED
-        else int(amount)
-        if isinstance(amount, int)
-        else amount,
+        "value": None if amount is None or amount == UNLIMITED else amount + 0,  # not a Limit
         "unit": unit,
         "overflow": overflow,
         "source": "policy" if amount is None else names.source_of(amount),

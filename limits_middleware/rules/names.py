@@ -46,10 +46,13 @@ class LimitTable(Mapping[str, Limit]):
             return self._resolved[name]
         if name in asking:
             raise PolicyError(f"{name} is defined in terms of itself.")
-        if not is_name(name):
+        if name not in self._defaults and not is_name(name):
             raise PolicyError(f"limits: {name!r} can't name a limit: use letters, digits and _.")
         base = self._defaults.get(name)
         given, source = self._given(name, base)
+        if source == "default" and base is not None:
+            self._resolved[name], self._sources[name] = base, source
+            return base
         with at(f"LIMITS_{name}" if source == "environment" else f"limits.{name}"):
             if isinstance(given, Limit) and given.name != name and given.name in self._defaults:
                 given = given.name

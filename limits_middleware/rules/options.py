@@ -179,7 +179,7 @@ class RouteSettings:
     """Seats: requests in the app at once."""
     max_concurrent_per_client: Annotated[int, Option("items", 429, "has more than {} at once",
         "requests", may_be_zero=False)]
-    """One client's requests in the app, or waiting to run."""
+    """One client's requests that are waiting, or not yet answered."""
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
     """For a seat and for room in the budget."""
     quota: Annotated[tuple[str, ...], Option(status=429, default=())]

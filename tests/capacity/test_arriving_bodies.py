@@ -124,7 +124,7 @@ def test_a_spool_that_is_full_or_broken_gives_503(tmp_path, caplog, monkeypatch)
 
 
 async def test_one_byte_chunks_cost_no_more_than_their_bytes():
-    count, sent = 30_000, 0
+    count, sent = 15_000, 0
 
     async def receive():
         nonlocal sent

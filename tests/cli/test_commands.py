@@ -7,7 +7,7 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks.servers import ROOT, asgi, free_port, running
+from benchmarks.servers import ROOT, free_port, running
 from limits_middleware import Policy
 from limits_middleware.cli.main import main
 from tests.support import schema_app
@@ -241,12 +241,3 @@ def test_serve_guards_an_app_and_load_finds_that_it_holds(run, policy):
             [*serve, str(server.port)], cwd=ROOT, capture_output=True, check=False
         )
         assert (second.returncode, b"address already in use" in second.stderr) == (2, True)
-
-
-def test_load_fails_an_unguarded_app(run, policy):
-    with running(asgi("uvicorn", "tests.support.served:api")) as server:
-        code, out, _ = run(
-            "load", server.url, "--policy", policy, "--duration", 4, "--only", "/echo"
-        )
-    assert code == 1
-    assert all(f"FAILED: {why}" in out for why in ("got through", "never cut"))

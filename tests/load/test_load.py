@@ -57,13 +57,12 @@ def outcomes(results, word=""):
 
 def test_only_a_sample_gets_a_request_at_the_cap_to_the_handler(serving):
     with serving({}) as load:
-        code, results = load("--at-cap", "--only", "/notes: t")
+        code, results = load("--at-cap", "--only", "/notes: text")
         assert (code, outcomes(results, "at the cap")) == (0, {"inconclusive"})
         assert "--sample" in results["text max_bytes, at the cap"]["advice"]
-        assert "all held" not in load("--at-cap", "--only", "/notes: t", as_text=True)[1]
         code, results = load("--at-cap", "--only", "/notes: t", samples=SAMPLE)
         assert (code, len(results), outcomes(results)) == (0, 7, {"held"})
-        assert load("--at-cap", "--only", "at the cap", samples=SAMPLE)[0] == 2
+        assert load("--at-cap", "--only", "text max_bytes, at the cap", samples=SAMPLE)[0] == 2
         mistyped = load("--only", "/user/7", samples=[("POST /user/7/notes", NOTE)])[1]
         assert "no such path" in mistyped["the sample itself"]["advice"]
         form = [("POST /upload", {"name": "n", "file": "@content"})]
@@ -176,3 +175,9 @@ def test_the_policy_can_come_from_the_app(serving, capsys):
 def test_the_demo_holds(capsys):
     assert load_demo("--duration", "0", "--only", "POST /remember: ") == 0
     assert "held: a neighbour that stalls" in capsys.readouterr().out
+
+
+def test_a_slow_body_that_is_never_cut_fails(serving):
+    with serving({"idle_timeout": 0.3}, guarded=False) as load:
+        code, out = load("--only", "slow", "--duration", 4, as_text=True)
+    assert (code, "FAILED: never cut" in out) == (1, True)

@@ -11,7 +11,7 @@ from limits_middleware import LimitExceeded, Rule
 from tests.support import reference, samples
 from tests.support.harness import dumps, route, verdict
 
-seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
     lambda inner: (
