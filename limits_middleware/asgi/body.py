@@ -20,7 +20,9 @@ from limits_middleware.scan.verdict import Tallies
 Arrival: TypeAlias = tuple[Message | None, float]
 """A message (None if it didn't come in time), and how long it took."""
 
-_UPLOAD_AFTER = {"idle_timeout": Upload.GIVEN_UP, "min_rate": Upload.TRICKLING}
+DRAIN_FROM = "limits.drain_from"
+"""A key of the scope: a ``receive`` that goes round the middleware outside us."""
+
 # A client may send its body without waiting for "100 Continue". Up to this size the server
 # takes that in by itself. A larger one has to be drained, or its client loses our answer.
 _BUFFERED = 64 * 1024
@@ -77,7 +79,7 @@ class Body:
         intake.feed(message.get("body", b""), last=self.ended)
 
     async def refuse(self, refusal: Refusal, send: Send) -> None:
-        ticket = self.ticket
+        ticket, self.receive = self.ticket, self.scope.get(DRAIN_FROM, self.receive)
         upload = await self._end_upload(self.intake, refusal) if self.intake else Upload.ENDED
         await send_refusal(
             ticket.gate, self.scope, self.receive, send, ticket.reply(refusal), upload
@@ -91,7 +93,7 @@ class Body:
             await intake.advance()
 
         await intake.close()
-        upload = Upload.ENDED if self.ended else _UPLOAD_AFTER.get(refusal.rule, Upload.GOING)
+        upload = Upload.ENDED if self.ended else Upload.after(refusal)
         if upload is Upload.GOING and self.ticket.verdict.caller is not None:
             # The id may come last, and MCP clients lose their connection on an early answer.
             upload = await drain(self.ticket.gate, self.receive, look_for_id)

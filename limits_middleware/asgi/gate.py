@@ -13,7 +13,7 @@ from limits_middleware.capacity.lease import Lease
 from limits_middleware.capacity.quotas.counts import Quotas
 from limits_middleware.frameworks.layers import PathReader
 from limits_middleware.observe.observer import Observer
-from limits_middleware.policy.compiled import CompiledPolicy, Route
+from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Gate:
         self.dry_run_capacity = Capacity(dry, 0)
         self.identify, self._paths = identifier(self.process.client, observer), PathReader(app)
         self.quotas = Quotas(self.limits.MAX_QUOTA_COUNTS, self._open_store())
+        self.find_route = self._find_route
+        """``protect`` replaces it, with one that asks the app's router."""
         self.has_metrics = observer.metrics is not None
         observer.started(self.capacity)
 
@@ -56,24 +58,22 @@ class Gate:
             type(scope["headers"]) is not list
         ):  # Any iterable is allowed, and we must not use it up.
             scope["headers"] = list(scope["headers"])
-        policy = self._plan(self._policy_for, scope) if self._policy_for else self.policy.compiled
-        method = scope["method"] if scope["type"] == "http" else "WS"
-        if self._paths.has_own_root or scope.get("root_path"):
-            route = self._route_below_root(policy, method, scope)
-        else:
-            router, path = policy.router, scope["path"]
-            route = router.literal.get((method, path)) or router.find(method, path)
+        policy = self._plan(self._policy_for, scope) if self._policy_for else self.policy
+        route = self.find_route(policy, scope["method"] if scope["type"] == "http" else "WS", scope)
         if route.enforced:
             lease = Lease(self.capacity, self.identify(scope), route.settings.max_wait)
         else:
             lease = Lease(self.dry_run_capacity, self.identify(scope), 0)
         return Ticket(self, route, lease)
 
-    def _route_below_root(self, policy: CompiledPolicy, method: str, scope: Scope) -> Route:
-        """Of a path's readings, the first with rules counts; else the first with a route."""
+    def _find_route(self, policy: Policy, method: str, scope: Scope) -> Route:
+        router = policy.compiled.router
+        if not (self._paths.has_own_root or scope.get("root_path")):
+            return router.literal.get((method, scope["path"])) or router.find(method, scope["path"])
+        # Of a path's readings, the first with rules counts; else the first with a route.
         paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
-        routes = [policy.router.find(method, path) for path in paths]
-        return max(routes, key=lambda route: (route.has_rules, route is not policy.default))
+        routes = [router.find(method, path) for path in paths]
+        return max(routes, key=lambda route: (route.has_rules, bool(route.matches)))
 
     def path_of(self, scope: Scope) -> str:
         """The request's path, as the app's router most likely reads it."""
@@ -81,7 +81,7 @@ class Gate:
             return str(scope["path"])
         return self._paths.readings(scope["path"], scope.get("root_path") or "")[0]
 
-    def _plan(self, policy_for: Callable[[Scope], Policy | None], scope: Scope) -> CompiledPolicy:
+    def _plan(self, policy_for: Callable[[Scope], Policy | None], scope: Scope) -> Policy:
         try:
             chosen = policy_for(scope)
             if not isinstance(chosen, Policy | None):
@@ -89,4 +89,4 @@ class Gate:
         except Exception:
             self.observer.hook_failed("policy_for", has_identities=True)
             chosen = None
-        return (chosen or self.policy).compiled
+        return chosen or self.policy

@@ -84,23 +84,23 @@ class LimitsMiddleware:
 
             observer.metrics = metrics_in(metrics)
         self.app, self._on_granian = app, "granian" in sys.modules
-        self._gate = Gate(
+        self.gate = Gate(
             app, self._checked(Policy() if policy is None else policy), policy_for, observer
         )
         if record is not None:
-            self.app = Recording(app, self._gate, Path(record))
+            self.app = Recording(app, self.gate, Path(record))
 
     @property
     def policy(self) -> Policy:
         """Assign to it to reload. Requests in flight keep the policy that they came in under."""
-        return self._gate.policy
+        return self.gate.policy
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
         _check_policy(policy)
-        self._gate.policy = self._checked(policy)
+        self.gate.policy = self._checked(policy)
         for key in PROCESS_SETTINGS.keys() & policy.settings.keys():
-            if getattr(policy.compiled.process, key) != getattr(self._gate.process, key):
+            if getattr(policy.compiled.process, key) != getattr(self.gate.process, key):
                 warnings.warn(f"{key} keeps its first value until a restart.", stacklevel=2)
 
     def _checked(self, policy: Policy) -> Policy:
@@ -113,13 +113,13 @@ class LimitsMiddleware:
             return await self.app(scope, receive, send)
         if self._on_granian and lacks_a_task():
             return await in_a_task(self(scope, receive, send))
-        ticket = scope["limits"] = self._gate.open(scope)
+        ticket = scope["limits"] = self.gate.open(scope)
         transport = converse if kind == "websocket" else hold if ticket.route.holds else stream
         if ticket.route.has_seats:
             send = ticket.following(send)
         try:
             await transport(self.app, ticket, scope, receive, send)
         except ClientLeft:
-            pass
+            ticket.has_left = True
         finally:
             ticket.lease.close()

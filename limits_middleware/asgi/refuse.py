@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.dialects.dialect import Reply
+from limits_middleware.refusal import Refusal
 
 _LINGER = 0.1  # seconds
 _MESSAGES_PER_TURN = 64  # a server may hand over thousands without ever yielding
@@ -27,6 +28,13 @@ class Upload(Enum):
     GOING = auto()
     TRICKLING = auto()
     GIVEN_UP = auto()  # it has stalled, or the drain is spent
+
+    @classmethod
+    def after(cls, refusal: Refusal) -> "Upload":
+        """What a client whose body has not ended is doing."""
+        return {"idle_timeout": cls.GIVEN_UP, "min_rate": cls.TRICKLING}.get(
+            refusal.rule, cls.GOING
+        )
 
 
 async def send_refusal(

@@ -28,7 +28,8 @@ class Ticket(Admission):
     It doesn't keep the scope, which keeps it: that cycle would outlive the request.
     """
 
-    __slots__ = ("gate",)
+    has_left = False
+    """Its client went away before it could run."""
 
     def __init__(self, gate: "Gate", route: Route, lease: Lease) -> None:
         self.gate, self.route, self.lease, self.verdict = gate, route, lease, NO_BODY
@@ -63,7 +64,7 @@ class Ticket(Admission):
     def _claim_seat(self) -> Seats:
         """The seats to wait for. Raises LimitExceeded (429) if the client has its most already."""
         lease, settings = self.lease, self.route.settings
-        seats = lease.capacity.seats[self.route.name]
+        seats = lease.capacity.seats[self.route.owner]
         if (most := settings.max_concurrent_per_client) < UNLIMITED:
             if seats.claimed.by_client.get(lease.client, 0) >= most:
                 raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
@@ -75,10 +76,16 @@ class Ticket(Admission):
 
         def send_followed(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                self.lease.release([self.lease.capacity.seats[self.route.name].claimed])
+                self.lease.release([self.lease.capacity.seats[self.route.owner].claimed])
             return send(message)
 
         return send_followed
+
+    def add_cost(self, cost: int) -> None:
+        """For what a request turns out to need once it runs. It can't wait, so others must."""
+        self.verdict = self.verdict._replace(cost=self.verdict.cost + cost)
+        if self.route.enforced:
+            self.lease.try_take(self.lease.capacity.main, cost, force=True)
 
     def check_quotas(self, size: int) -> list[Charge]:
         """What a body of this size would take. Raises LimitExceeded if that is known not to fit."""

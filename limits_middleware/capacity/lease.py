@@ -51,7 +51,7 @@ class Lease:
         self.held: dict[Pool, int] = {}
         self._is_closed = False
 
-    def try_take(self, pool: Pool, amount: int) -> bool:
+    def try_take(self, pool: Pool, amount: int, force: bool = False) -> bool:
         """Take the amount if it fits, and if nobody waits for the pool."""
         capacity, client, held = self.capacity, self.client, self.held
         capacity.lock.acquire()  # This and ``close`` spell out ``with``, which takes twice as long.
@@ -59,7 +59,7 @@ class Lease:
             if self._is_closed:  # The app may have left a reader behind.
                 return True
             own = held[pool] if pool in held else 0  # noqa: SIM401 (it is quicker than a call)
-            if pool in capacity.queues or not pool.fits(client, amount, own):
+            if (pool in capacity.queues or not pool.fits(client, amount, own)) and not force:
                 return False
             pool.add(client, amount)
             held[pool] = own + amount

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import UsageError, load_app, require_extra
 from limits_middleware.frameworks.layers import layers
-from limits_middleware.frameworks.openapi import operations_of
+from limits_middleware.frameworks.operations import operations_of
 from limits_middleware.frameworks.protect import protection_of
 from limits_middleware.frameworks.routes import served_by
 from limits_middleware.policy.policy import Policy

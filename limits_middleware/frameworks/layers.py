@@ -46,14 +46,14 @@ class PathReader:
         as_litestar = [path.split(root, 1)[-1]] if root else []
         if self._framework == "litestar" and as_litestar:
             return as_litestar
-        usual = _without_root(path, self._own_root, root)
-        as_django = [_without_root(path, self._script_name)] if self._script_name else []
+        usual = without_root(path, self._own_root, root)
+        as_django = [without_root(path, self._script_name)] if self._script_name else []
         if self._framework == "django":
             return as_django or [usual]
         return [usual, *as_django] if self._framework else [usual, *as_django, *as_litestar]
 
 
-def _without_root(path: str, *roots: str) -> str:
+def without_root(path: str, *roots: str) -> str:
     for root in roots:
         if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
             return path[len(root) :] or "/"

@@ -1,30 +1,33 @@
 """``protect(app)``: the guard for a FastAPI app, in one line.
 
-Nothing is derived until the app starts, so its routes and middleware may be added afterwards.
+Nothing is read from the app until it starts, so its routes and middleware may be added afterwards.
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import suppress
+from copy import copy
+from functools import cached_property, partial, reduce
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.asgi.middleware import LimitsMiddleware, check_arguments
+from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.frameworks import late_checks
+from limits_middleware.frameworks.errors import validation_error_handler
 from limits_middleware.frameworks.handler import limit_exceeded_handler
-from limits_middleware.frameworks.openapi import operations_of
-from limits_middleware.frameworks.routes import mounted_in, served_by
-from limits_middleware.frameworks.validation import validation_error_handler
+from limits_middleware.frameworks.layers import layers, without_root
+from limits_middleware.frameworks.outermost import VISIT, Outermost, Visit
+from limits_middleware.frameworks.plans import Plans
+from limits_middleware.frameworks.route_rules import AppRoute
+from limits_middleware.frameworks.routers import Routes
 from limits_middleware.learn.recording import save_sizes
-from limits_middleware.policy.merge import merge_routes
+from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
-from limits_middleware.policy.route import RoutePolicy
-from limits_middleware.policy.schemas.annotate import annotate_openapi
-from limits_middleware.policy.schemas.derive import Derived, from_operations
-from limits_middleware.policy.schemas.tightening import tightened
+from limits_middleware.policy.schemas.annotate import annotate_in_place
 from limits_middleware.refusal import LimitExceeded
 
 if TYPE_CHECKING:
@@ -32,12 +35,11 @@ if TYPE_CHECKING:
 
 App = TypeVar("App", bound="FastAPI")
 
-_DEFAULTS = {"max_key_bytes": "PROTECT_MAX_KEY_BYTES", "max_values": "PROTECT_MAX_VALUES"}
-_BOUNDS = {"max_values", "max_key_copies"}
+_CLIENT_LEFT = 499  # nginx's status for it. A middleware may insist on a response.
 
 
 def protect(app: App, policy: Policy | None = None, **options: Any) -> App:
-    """Guard ``app`` with rules from its own schemas, and return it.
+    """Guard ``app`` with the rules beside its own parameters and models, and return it.
 
     ``policy`` is laid over those rules, and so is each one that ``policy_for`` returns.
     ``options`` are the keywords of LimitsMiddleware.
@@ -59,76 +61,141 @@ def protection_of(app: object) -> "Protection | None":
     return getattr(getattr(app, "state", None), "limits_protection", None)
 
 
-@dataclass
 class Protection:
-    app: "FastAPI"
-    own: Policy
-    options: dict[str, Any]
-    _derived: Derived = field(default_factory=Derived)
-    _routes_seen: int = -1
-    _merged: WeakKeyDictionary[Policy, Policy] = field(default_factory=WeakKeyDictionary)
+    """To the guard, this is the app: it passes an admitted request on to its router."""
 
-    def in_force(self, own: Policy) -> Policy:
-        """``own``, over the rules of the routes that the app has now."""
-        if (count := len(served_by(self.app))) != self._routes_seen:
-            self._derived = from_operations(operations_of(self.app), name_formats=True)
-            self._routes_seen = count
-            self._merged.clear()
-        return self._over_derived(own)
-
-    def _over_derived(self, own: Policy) -> Policy:
-        if own not in self._merged:
-            routes = [self._tightened(route, own) for route in self._derived.routes]
-            settings: dict[str, Any] = {**_DEFAULTS, **own.settings}
-            self._merged[own] = Policy(
-                merge_routes(routes, own.routes), limits=own.given_limits, **settings
-            )
-        return self._merged[own]
-
-    def _tightened(self, route: RoutePolicy, own: Policy) -> RoutePolicy:
-        if (body := self._derived.json_bodies.get(route.name)) is None:
-            return route
-        method, _, path = route.matches[0].partition(" ")
-        theirs = own.compiled.router.find_template(method, path)
-        given = {
-            key: getattr(theirs.settings, key) for key in _BOUNDS & {*own.settings, *theirs.own}
-        }
-        return tightened(route, body, own.limits, given)
+    def __init__(self, app: "FastAPI", own: Policy, options: dict[str, Any]) -> None:
+        self.app, self.own, self.options = app, own, options
 
     def build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
-        """We go just inside CORS, or else first, so that no middleware reads a body before us."""
-        _add_handlers(self.app)
-        given = self.app.user_middleware
-        kinds: list[Any] = [middleware.cls for middleware in given]
-        is_cors = [isinstance(kind, type) and issubclass(kind, CORSMiddleware) for kind in kinds]
-        place = max((index + 1 for index, found in enumerate(is_cors) if found), default=0)
-        self.app.user_middleware = [
-            *given[:place],
-            Middleware(_Starting, protection=self),
-            *given[place:],
-        ]
+        self._enter(self.app, "")
+        given: list[Any] = self.app.user_middleware
+        cors = [m for m in given if isinstance(m.cls, type) and issubclass(m.cls, CORSMiddleware)]
+
+        def with_cors(app: ASGIApp) -> ASGIApp:
+            return reduce(lambda inner, m: m.cls(inner, *m.args, **m.kwargs), reversed(cors), app)
+
+        outermost = Middleware(Outermost, protection=self, with_cors=with_cors)
+        self.app.user_middleware = [outermost, *given]
         try:
             return build()
         finally:
             self.app.user_middleware = given
 
-    def guard(self, inner: ASGIApp) -> LimitsMiddleware:
-        options = dict(self.options)
-        if policy_for := options.get("policy_for"):
-            options["policy_for"] = lambda scope: (
-                self._over_derived(plan) if isinstance(plan := policy_for(scope), Policy) else plan
-            )
-        guard = LimitsMiddleware(inner, self.in_force(self.own), **options)
-        for prefix, mounted in mounted_in(self.app):
-            if hasattr(mounted, "openapi") and protection_of(mounted) is None:
-                _add_handlers(mounted)
-                self.publish(mounted, prefix)
-        self.publish(self.app, "")  # again, since an app may have replaced its openapi() meanwhile
+    def _enter(self, app: Any, prefix: str) -> bool:
+        """Prepare the app, or one that is mounted in it, unless that has a guard of its own."""
+        if protection_of(app) not in (None, self):
+            return False
+        _BeforeRouter.put_into(getattr(app, "router", app))
+        if hasattr(app, "openapi"):
+            _add_handlers(app)
+            self.publish(app, prefix)
+        return True
+
+    @cached_property
+    def _plans(self) -> Plans:
+        return Plans(Routes(self.app, "", {}, self._enter))
+
+    def in_force(self, own: Policy) -> Policy:
+        """``own``, over the rules of the routes that the app has now."""
+        return self._plans.whole(own)
+
+    @cached_property
+    def guard(self) -> LimitsMiddleware:
+        """It is made when start-up ends, since that may add routes; else at the first request."""
+        self.in_force(self.own)  # This finds any mistake.
+        self.publish(self.app, "")  # The app may have replaced its openapi() meanwhile.
+        guard = LimitsMiddleware(self, self.own, **self.options)
+        guard.gate.find_route = self._find_route
         return guard
 
     def publish(self, app: Any, prefix: str) -> None:
         if not isinstance(app.openapi, _Annotating):
             app.openapi = _Annotating(app.openapi, self, prefix)
+
+    async def before_router(
+        self, visit: Visit, router: "_BeforeRouter", scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        guard: ASGIApp = self.guard
+        routes = visit.routes or self._plans.routes
+        if routes.router is not router.router:  # A handler or a middleware calls another app.
+            return await router.app(scope, receive, send)
+        if visit.routes is None:
+            visit.root_path = scope.get("root_path", "")
+        picked = self._plans.pick(routes, scope)[0]
+        if isinstance(picked, Routes):
+            visit.routes = picked
+            return await router.app(scope, receive, send)
+        visit.picked, visit.router, visit.guarded = picked, router.app, scope
+        if picked and "max_body_size" in picked.own_limits and "starlette.max_body_size" in scope:
+            # We read the body before the route can raise the limit that the app has set.
+            from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+
+            guard = RequestBodyLimitMiddleware(guard, picked.own_limits["max_body_size"])
+        await guard(scope, receive, send)
+        if scope["type"] == "http" and scope["limits"].has_left:
+            with suppress(OSError):
+                await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
+
+    def _find_route(self, policy: Policy, method: str, scope: Scope) -> Route:
+        visit: Visit = scope[VISIT]
+        path = without_root(scope["path"], visit.root_path)
+        return self._plans.route(policy, visit.picked, method, path)
+
+    def guess(self, scope: Scope) -> Ticket:
+        """For a middleware that reads the body: a ticket for the route that it seems bound for."""
+        below = scope
+        picked: AppRoute | Routes | None = self._plans.routes
+        while isinstance(picked, Routes):
+            picked, added = self._plans.pick(picked, below)
+            below = {**below, **added}
+        visit = copy(scope[VISIT])
+        visit.picked, visit.root_path = picked, scope.get("root_path", "")
+        ticket = self.guard.gate.open({**scope, VISIT: visit})
+        if picked is None and not ticket.route.matches:  # A middleware may yet change the path.
+            routes = (ticket.route, *self._plans.lay(self.guard.policy).whole.compiled.routes)
+            ticket.route = max(routes, key=lambda route: route.settings.max_body)
+        return ticket
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit, ticket = scope[VISIT], scope["limits"]
+        token = late_checks.current.set(late_checks.Run(ticket, scope, self._plans.plan_for))
+        try:
+            await visit.router(scope, receive, send)
+        finally:
+            late_checks.current.reset(token)
+
+
+class _BeforeRouter:
+    """It stands last in a router's own stack, and does nothing unless the app is protected."""
+
+    def __init__(self, router: Any, app: ASGIApp) -> None:
+        self.router, self.app = router, app
+
+    @classmethod
+    def put_into(cls, router: Any) -> None:
+        stack = [*layers(router.middleware_stack)]
+        if any(isinstance(layer, cls) for layer in stack):
+            return
+        if len(stack) > 1 and stack[-1] == router.app:
+            stack[-2].app = cls(router, router.app)
+        else:
+            router.middleware_stack = cls(router, router.middleware_stack)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if (visit := scope.get(VISIT)) is None or visit.guarded:
+            return self.app(scope, receive, send)
+        if scope["type"] == "lifespan":
+            return self.app(scope, receive, partial(_send_of_lifespan, visit.protection, send))
+        return visit.protection.before_router(visit, self, scope, receive, send)  # type: ignore[no-any-return]
+
+
+async def _send_of_lifespan(protection: Protection, send: Send, message: Message) -> None:
+    if message["type"] == "lifespan.startup.complete":
+        _ = protection.guard  # What this raises fails the start-up.
+    elif "guard" in vars(protection):
+        await save_sizes(protection.guard.app)
+    await send(message)
 
 
 def _add_handlers(app: Any) -> None:
@@ -141,40 +208,15 @@ def _add_handlers(app: Any) -> None:
 
 
 class _Annotating:
-    """In place of ``app.openapi``. It annotates a document once, as any client can ask for it."""
+    """In place of ``app.openapi``. It annotates the app's own document, so edits are kept."""
 
     def __init__(self, plain: Callable[[], Any], protection: Protection, prefix: str) -> None:
         self._plain, self._protection, self._prefix = plain, protection, prefix
-        self._source: object = None
-        self._annotated: dict[str, Any] = {}
+        self._annotated: object = None
 
-    def __call__(self) -> dict[str, Any]:
-        if (document := self._plain()) is not self._source:
+    def __call__(self) -> Any:
+        if (document := self._plain()) is not self._annotated:
             policy = self._protection.in_force(self._protection.own)
-            self._annotated = annotate_openapi(document, policy, prefix=self._prefix)
-            self._source = document
-        return self._annotated
-
-
-class _Starting:
-    """Builds the guard when start-up ends, since that may add routes; else at the first request."""
-
-    def __init__(self, app: ASGIApp, protection: Protection) -> None:
-        self.app, self._protection = app, protection
-        self._guard: LimitsMiddleware | None = None
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope["type"] == "lifespan":
-            return self.app(scope, receive, partial(self._send_of_lifespan, send))
-        return (self._guard or self._start())(scope, receive, send)
-
-    def _start(self) -> LimitsMiddleware:
-        self._guard = self._guard or self._protection.guard(self.app)
-        return self._guard
-
-    async def _send_of_lifespan(self, send: Send, message: Message) -> None:
-        if message["type"] == "lifespan.startup.complete":
-            self._start()  # what it raises fails the start-up
-        elif self._guard is not None:
-            await save_sizes(self._guard.app)
-        await send(message)
+            annotate_in_place(document, policy, self._prefix)
+            self._annotated = document
+        return document

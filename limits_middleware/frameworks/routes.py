@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from inspect import isclass
@@ -15,6 +16,7 @@ from limits_middleware.policy.matching import Match, normalise
 from limits_middleware.rules.errors import PolicyError
 
 _BELOW = "/{anything_below:path}"
+_INEXPRESSIBLE = Match.parse("/(unnamed)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +31,41 @@ class Served:
     is_mount: bool = False
     """It stands for an app whose routes can't be seen."""
 
+    @property
+    def named_methods(self) -> list[str]:
+        """Starlette adds HEAD to a GET route, and so does a match."""
+        return [method for method in self.methods if method != "HEAD" or "GET" not in self.methods]
+
+    def named_method(self, method: str) -> str:
+        """The one of those under which a request falls. It is empty for a route that takes any."""
+        return (
+            ""
+            if not self.methods
+            else "GET"
+            if method == "HEAD" and "GET" in self.methods
+            else method
+        )
+
+    @cached_property
+    def name(self) -> str:
+        return f"{','.join(self.named_methods)} {self.match.path}".strip()
+
+    def match_for(self, method: str) -> str:
+        """With the app's own spelling of the path, where a match can have that."""
+        for text in (f"{method} {self.path}", f"{method} {self.match.path}"):
+            with suppress(PolicyError):
+                Match.parse(text)
+                return text.strip()
+        return self.match.path
+
     @cached_property
     def match(self) -> Match:
         """Its convertors may be unknown to us; all that matters is whether one spans segments."""
         path = PARAM_REGEX.sub(lambda m: m[0] if m[2] == ":path" else f"{{{m[1]}}}", self.path)
-        return Match.parse(f"{','.join(self.methods)} {normalise(path)}")
+        try:
+            return Match.parse(f"{','.join(self.methods)} {normalise(path)}")
+        except PolicyError:  # It has a literal *, say, or a method that we don't know.
+            return _INEXPRESSIBLE
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -47,22 +79,14 @@ def served_by(app: object) -> list[Served]:
     return [*filter(_is_expressible, _served(getattr(innermost(app), "routes", None), ""))]
 
 
-def mounted_in(app: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The app and each one below it, with the path where it is served."""
-    yield prefix, (inner := innermost(app))
-    for route in _flat(getattr(inner, "routes", None)):
-        if _kind(route) in ("Mount", "Host"):
-            yield from mounted_in(route.app, prefix + (getattr(route, "path", None) or ""))
-
-
 def _is_expressible(served: Served) -> bool:
     try:
-        return bool(served.match and served.pattern)
+        return served.match is not _INEXPRESSIBLE and bool(served.pattern)
     except PolicyError:
         return False
 
 
-def _flat(routes: object) -> list[Any]:
+def flattened(routes: object) -> list[Any]:
     if not isinstance(routes, list):
         return []
     if any(hasattr(route, "original_router") for route in routes):
@@ -72,7 +96,7 @@ def _flat(routes: object) -> list[Any]:
     return routes
 
 
-def _kind(route: object) -> str:
+def kind_of(route: object) -> str:
     """The name of the framework's class, since an app may have a subclass of its own."""
     kinds = type(getattr(route, "original_route", route)).__mro__
     frameworks = ("starlette", "fastapi", "litestar")
@@ -80,21 +104,23 @@ def _kind(route: object) -> str:
 
 
 def _served(routes: object, prefix: str) -> Iterator[Served]:
-    for route in _flat(routes):
-        path, kind = prefix + (getattr(route, "path", None) or ""), _kind(route)
-        if handlers := getattr(route, "route_handlers", None):
+    for route in flattened(routes):
+        path, served = prefix + (getattr(route, "path", None) or ""), served_at(route, prefix)
+        inner = getattr(innermost(getattr(route, "app", None)), "routes", None)
+        if handlers := getattr(route, "route_handlers", None):  # Litestar's
             for handler in handlers:
                 yield Served(tuple(sorted(handler.http_methods)), path, route, is_one_handler=True)
-        elif "WebSocket" in kind:
-            yield Served(("WS",), path, route)
-        elif kind.endswith("Route") and kind != "ASGIRoute":
-            methods = tuple(sorted(getattr(route, "methods", None) or ()))
-            by_method = not methods or isclass(getattr(route, "endpoint", None))
-            yield Served(methods, path, route, is_one_handler=not by_method)
-        elif inner := getattr(innermost(getattr(route, "app", None)), "routes", None):
-            yield from _served(inner, path)
         else:
-            is_static = isinstance(getattr(route, "app", None), StaticFiles)
-            yield Served(
-                ("GET",) if is_static else (), path.rstrip("/") + _BELOW, route, is_mount=True
-            )
+            yield from _served(inner, path) if served.is_mount and inner else [served]
+
+
+def served_at(route: Any, prefix: str) -> Served:
+    path, kind = prefix + (getattr(route, "path", None) or ""), kind_of(route)
+    if "WebSocket" in kind:
+        return Served(("WS",), path, route)
+    if kind.endswith("Route") and kind not in ("ASGIRoute", "BaseRoute"):
+        methods = tuple(sorted(getattr(route, "methods", None) or ()))
+        by_method = not methods or isclass(getattr(route, "endpoint", None))
+        return Served(methods, path, route, is_one_handler=not by_method)
+    is_static = isinstance(getattr(route, "app", None), StaticFiles)
+    return Served(("GET",) if is_static else (), path.rstrip("/") + _BELOW, route, is_mount=True)

@@ -49,17 +49,14 @@ DEFAULT_MAX_DRAIN = cut("DEFAULT_MAX_DRAIN", 256 * MIB, "bytes",
 MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may take.")
 MAX_DRAIN_IDLE_SECONDS = cut("MAX_DRAIN_IDLE_SECONDS", 1, "seconds", "The silence that ends it.")
 
-# What protect() sets where a schema says nothing.
+# What protect() adds.
 PROTECT_MAX_KEY_BYTES = refused("PROTECT_MAX_KEY_BYTES", KIB, "bytes",
     "A key, under `protect`; each validation error copies the keys above it.", "Use a shorter key.")
-PROTECT_MAX_VALUES = refused("PROTECT_MAX_VALUES", 100_000, "items",
-    "Values in a document, under `protect`; each may become a model or a validation error.",
-    "Send less in one request.")
-PROTECT_MAX_KEY_COPIES = refused("PROTECT_MAX_KEY_COPIES", 64 * MIB, "bytes",
-    "The longest key × the depth × the values, under `protect`, where a map has typed containers.",
-    "Use shorter keys, or send less in one request.")
+MAX_UNION_TRIES = refused("MAX_UNION_TRIES", 256, "tries",
+    "How often a recursive union with no discriminator may validate one value, under `protect`.",
+    "Nest it less deeply.")
 MAX_VALIDATION_ERRORS = cut("MAX_VALIDATION_ERRORS", 10, "items",
-    "The validation errors in one reply, under `protect`.")
+    "The validation errors in a reply that would otherwise be large, under `protect`.")
 
 # Recording sizes.
 RECORD_MEMORY = dropped("RECORD_MEMORY", 128 * MIB, "bytes",

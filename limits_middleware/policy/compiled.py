@@ -35,7 +35,7 @@ DEFAULT_ROUTE = "*"
 _BYTE_CAPS = ("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes", "max_decoded_bytes")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Route:
     name: str
     matches: tuple[Match, ...]
@@ -47,6 +47,7 @@ class Route:
     enforced: bool  # it is not a dry run
     holds: bool  # the app is called only once the whole body has passed
     has_seats: bool
+    owner: str  # the route whose seats it uses
     quotas: tuple[Quota, ...]
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
@@ -108,6 +109,7 @@ def compile_route(
         enforced=settings.mode == "enforce",
         holds=settings.hold and settings.mode == "enforce",
         has_seats=has_seats,
+        owner=(given.owner or given.name) if given else DEFAULT_ROUTE,
         quotas=quotas,
         grace=grace,
         first_wait=float(min(settings.idle_timeout, grace if settings.min_rate else UNLIMITED)),
@@ -151,6 +153,8 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
     for group, bound in rules.items():
         in_form = group == "fields" and format.flat
         for rule in bound:
+            if rule.given.same_as is not None and (in_form or group == "query"):
+                raise PolicyError(f"{group}: {rule.text!r}: same_as applies to JSON.")
             for option in rule.options:
                 with at(f"{group}: {rule.text!r}"):
                     if (in_form or group == "query") and OPTIONS[option].family == "json":
@@ -203,13 +207,15 @@ def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str
     explicit = inherited if route.name == DEFAULT_ROUTE else route.own
     caps = {
         key: getattr(route.settings, key)
-        for key in ("max_string_bytes", "max_key_bytes", "max_line", "max_part_bytes")
+        for key in ("max_string_bytes", "max_line", "max_part_bytes")
         if key in explicit
     }
     for group, bound in route.rules.items():
         for rule in bound if group != "query" else ():
             for option in rule.options.keys() & _BYTE_CAPS:
-                caps[f"{group}: {rule.text!r}: {option}"] = rule.options[option]
+                # Under protect, this is mostly a schema's own bound, with room for mistakes.
+                if not (option == "max_chars" and rule.given.any_shape):
+                    caps[f"{group}: {rule.text!r}: {option}"] = rule.options[option]
     for place, amount in sorted(caps.items()):
         # A preset's caps are generous, and lowering only max_body is a fine way to tighten it.
         is_a_presets = route.settings.optional and name_of(amount) is not None

@@ -59,6 +59,10 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
     for group, bound in route.rules.items():
         prefix = {"fields": "", "query": "?"}.get(group, f"{group.partition('.')[2]}: ")
         for rule in bound:
+            if (other := rule.given.same_as) is not None:
+                yield _row(
+                    route.name, prefix + rule.text, "same_as", None, "", f"as {other}", names
+                )
             for key, amount in rule.options.items():
                 unit = getattr(amount, "unit", "") if key in CLAMPS else OPTIONS[key].unit
                 row = _row(

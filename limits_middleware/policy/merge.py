@@ -10,6 +10,8 @@ from limits_middleware.rules.paths import Path, parse_name, parse_path
 from limits_middleware.rules.rule import Rule, options_of
 from limits_middleware.scan.formats import format_named
 
+_SEATS = {"max_concurrent", "max_concurrent_per_client"}
+
 
 def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> list[RoutePolicy]:
     """The first match wins, so a route of ``over`` would hide the rules beneath it.
@@ -36,9 +38,19 @@ def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> l
     # Neighbours with the same routes are one route again, so that they share its seats.
     for _, neighbours in groupby(pieces, key=lambda piece: (id(piece[1]), id(piece[2]))):
         matches, tops, bases = zip(*neighbours, strict=True)
-        blank = RoutePolicy(matches)
-        merged.append(_lay(tops[0] or blank, bases[0] or blank, matches))
+        merged.append(laid_over(tops[0], bases[0], matches))
     return merged
+
+
+def laid_over(
+    top: RoutePolicy | None, base: RoutePolicy | None, match: Sequence[str]
+) -> RoutePolicy:
+    """One route with the rules of both, and the seats of the one that sets them, or the upper."""
+    blank = RoutePolicy(match)
+    laid, given = _lay(top or blank, base or blank, match), [*filter(None, (top, base))]
+    owner = max(given, key=lambda route: not _SEATS.isdisjoint(route.settings), default=blank)
+    vars(laid).update(owner=owner.owner or owner.name)
+    return laid
 
 
 def _lay(top: RoutePolicy, base: RoutePolicy, match: Sequence[str]) -> RoutePolicy:

@@ -1,7 +1,7 @@
 """A route as it is written. compiled.py turns it into what requests run against."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Unpack
 
@@ -37,6 +37,8 @@ class RoutePolicy:
     tools: Mapping[str, Mapping[str, Rule]]
     methods: Mapping[str, Mapping[str, Rule]]
     settings: Mapping[str, Any]
+    owner: str = field(default="", compare=False, repr=False)
+    """For a part of a route that ``merge`` has split: that route's name. They share its seats."""
 
     def __init__(
         self,

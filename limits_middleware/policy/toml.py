@@ -10,11 +10,14 @@ from limits_middleware.policy.route import RULE_GROUPS, RoutePolicy
 from limits_middleware.rules.errors import PolicyError, unknown
 from limits_middleware.rules.options import SETTINGS
 
+# The constant table once had these, and a saved file may name them.
+_RETIRED_LIMITS = {"PROTECT_MAX_VALUES": 100_000, "PROTECT_MAX_KEY_COPIES": "64 MiB"}
+
 
 def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[str, Any]]:
     """The routes, and the other arguments for Policy."""
     try:
-        document = tomllib.loads(_decode(Path(path).read_bytes()))
+        document = tomllib.loads(text := _decode(Path(path).read_bytes()))
     except OSError as error:
         raise PolicyError(f"can't be read: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
@@ -29,6 +32,9 @@ def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[s
         raise PolicyError(
             "prefix is for the routes of a preset. Add one, such as preset = 'openai'."
         )
+    for name, value in _RETIRED_LIMITS.items():
+        if name in text and isinstance(document.setdefault("limits", {}), dict):
+            document["limits"].setdefault(name, value)
     tables = document.pop("route", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise PolicyError("start each route with [[route]], in double brackets.")

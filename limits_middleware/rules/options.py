@@ -55,6 +55,8 @@ RULE_OPTIONS = {
     "max_total_pixels": Option("pixels", 413, "takes the images past {}", family="media"),
     "only_images": Option(family="media"),
     "any_string": Option(),
+    "any_shape": Option(),
+    "same_as": Option(family="json"),
     "pool": Option(),
     "cost": Option("bytes", overflow="charge"),
 }

@@ -9,7 +9,7 @@ from limits_middleware.rules.amounts import UNLIMITED, Amount, is_name, parse_am
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import TABLE, LimitTable, resolve
 from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS, TOTALS
-from limits_middleware.rules.paths import Path
+from limits_middleware.rules.paths import Path, parse_path
 
 SCHEMA_KEYWORD = "x-limits"
 
@@ -46,6 +46,10 @@ class Rule:
     """False lets content that is no image past a pixel cap."""
     any_string: bool | None = None
     """A string passes here too, though the other options are for an array or an object."""
+    any_shape: bool | None = None
+    """The rule describes no shape, here or above, because the app checks the types itself."""
+    same_as: str | None = None
+    """Another path, whose rules and those below it apply here too. It may be one above."""
     pool: str | None = None
     """Rules with the same pool share their totals and counts."""
     cost: Amount | None = None
@@ -62,6 +66,8 @@ class Rule:
                 if option == "pool":
                     if not isinstance(amount, str) or not amount.strip():
                         raise PolicyError(f"expected a name, not {amount!r}.")
+                elif option == "same_as":
+                    parse_path(amount)
                 elif not RULE_OPTIONS[option].unit:
                     if not isinstance(amount, bool):
                         raise PolicyError(f"expected true or false, not {amount!r}.")

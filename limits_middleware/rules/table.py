@@ -10,11 +10,12 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.options import CLAMPS, TOTALS, RouteSettings
-from limits_middleware.rules.paths import Wildcard
+from limits_middleware.rules.paths import Wildcard, parse_path
 from limits_middleware.rules.rule import BoundRule
 
 # The slots of every table. scan/json/c/scanner.h repeats these and the shapes.
@@ -28,6 +29,9 @@ FREE = 0
 
 KEY_SHOWN = 72
 """A scanner reports this many bytes of a key: more than a pointer will show."""
+
+_Reached: TypeAlias = tuple[BoundRule, int]
+"""A rule, and how many steps of its path lead to a node."""
 
 _LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
@@ -130,10 +134,12 @@ class Table:
         self, name: str | None, rules: Sequence[BoundRule], *, json_in_strings: bool = False
     ) -> None:
         """With ``json_in_strings``, the root's members may be strings with their JSON inside."""
-        root = self._build(rules, 0, f"{name}: " if name else "")
+        self._rules, self._prefix = rules, f"{name}: " if name else ""
+        self._built: dict[frozenset[tuple[int, int]], int] = {}
+        root = self._build([(rule, 0) for rule in rules])
         if json_in_strings:
             node = self.nodes[root]
-            node.other_key = node.other_key or self._build((), 1, "")
+            node.other_key = node.other_key or self._build([])
             for index in (*node.keys.values(), node.other_key):
                 child = self.nodes[index]
                 own_cap = child.bytes_cap != self._any_string or child.chars_cap or child.totals
@@ -142,30 +148,48 @@ class Table:
                     child.shapes |= STRING
         self.roots[name] = root
 
-    def _build(self, rules: Sequence[BoundRule], depth: int, prefix: str) -> int:
-        """Add the node that ``rules`` share after ``depth`` steps, and all below it."""
+    def _build(self, reached: list[_Reached]) -> int:
+        """Add the node that these rules share, and all below it."""
+        if any(rule.given.same_as for rule, _ in reached):
+            reached = self._with_those_named(reached)
+            state = frozenset((id(rule), steps) for rule, steps in reached)
+            if self._built.setdefault(state, len(self.nodes)) < len(self.nodes):
+                return self._built[state]  # This is what makes a cycle of a recursive schema.
         if len(self.nodes) >= _MAX_NODES:
             raise PolicyError("these paths overlap in too many ways. Use fewer * steps.")
-        here = [rule for rule in rules if len(rule.path) == depth]
-        below: dict[str | Wildcard, list[BoundRule]] = {}
-        for rule in rules:
-            if len(rule.path) > depth:
-                below.setdefault(rule.path[depth], []).append(rule)
-        node = self._measure(here, prefix)
+        here = [rule for rule, steps in reached if len(rule.path) == steps]
+        below: dict[str | Wildcard, list[_Reached]] = {}
+        for rule, steps in reached:
+            if len(rule.path) > steps:
+                below.setdefault(rule.path[steps], []).append((rule, steps + 1))
+        node = self._measure(here, self._prefix)
         node.shapes = node.described = _shapes(here, below)
         self.nodes.append(node)
         index = len(self.nodes) - 1
         for step, matching in below.items():
             if step is Wildcard.ITEM:
-                node.item = self._build(matching, depth + 1, prefix)
+                node.item = self._build(matching)
             elif step is Wildcard.KEY:
-                node.other_key = self._build(matching, depth + 1, prefix)
+                node.other_key = self._build(matching)
             else:
                 both = [*matching, *below.get(Wildcard.KEY, ())]
-                node.keys[step.encode("utf-8", "surrogatepass")] = self._build(
-                    both, depth + 1, prefix
-                )
+                node.keys[step.encode("utf-8", "surrogatepass")] = self._build(both)
         return index
+
+    def _with_those_named(self, reached: list[_Reached]) -> list[_Reached]:
+        """Add the rules that each ``same_as`` here stands for."""
+        found, seen = [*reached], {(id(rule), steps) for rule, steps in reached}
+        for rule, steps in found:  # It grows, since those may name others.
+            if rule.given.same_as is not None and len(rule.path) == steps:
+                path = parse_path(rule.given.same_as)
+                named = [other for other in self._rules if other.path[: len(path)] == path]
+                if all(other is rule for other in named):
+                    raise PolicyError(f"{rule.text!r}: same_as: no rule is at or below that path.")
+                for other in named:
+                    if (id(other), len(path)) not in seen:
+                        seen.add((id(other), len(path)))
+                        found.append((other, len(path)))
+        return found
 
     def _measure(self, rules: Sequence[BoundRule], prefix: str) -> Node:
         def slots(option: str) -> list[int]:
@@ -228,12 +252,15 @@ class Table:
         return len(self.caps) - 1
 
 
-def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, object]) -> int:
+def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, list[_Reached]]) -> int:
     onward = 0
-    for step in below:
-        onward |= ARRAY if step is Wildcard.ITEM else OBJECT
+    for step, reached in below.items():
+        if not all(rule.given.any_shape for rule, _ in reached):
+            onward |= ARRAY if step is Wildcard.ITEM else OBJECT
     shapes = onward
     for rule in here:
+        if rule.given.any_shape or (rule.given.same_as and not rule.options):
+            continue
         if not rule.options or "max_json_bytes" in rule.options:
             return ANYTHING
         if STRING_OPTIONS & rule.options.keys() or rule.given.any_string:

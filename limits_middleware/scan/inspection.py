@@ -55,17 +55,18 @@ class Inspection:
     ) -> None:
         self.state = READING
         self.refusal: Refusal | None = None
-        self._plan, self._strict = plan, plan.format.strict
+        format = plan.format.by_label(plan, headers) if plan.format.by_label else plan.format
+        self._plan, self._strict = plan, format.strict
         self._findings = findings = Findings()
-        self._decoder = Decoder(plan, headers)
+        self._decoder = Decoder(plan, format, headers)
         self._reader: Reader = (
-            plan.format.reader(plan, findings, headers)
+            format.reader(plan, findings, headers)
             if call is None
             else Json(plan, findings, headers, call)
         )
         # An app that ignores Content-Encoding parses the bytes as they were sent.
-        has_two_readings = headers.encoding and plan.format.inflates and not self._strict
-        self._as_sent = plan.format.reader(plan, findings, headers) if has_two_readings else None
+        has_two_readings = headers.encoding and format.inflates and not self._strict
+        self._as_sent = format.reader(plan, findings, headers) if has_two_readings else None
         self._parked = self._reserved = 0
         self._replayed, self._query = b"", query
         if headers.length > plan.settings.max_body:

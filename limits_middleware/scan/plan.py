@@ -74,6 +74,8 @@ class Format:
     """It applies no fields, except the caps for a file on ``$``."""
     as_form: "Format | None" = None
     """For a list of formats: the one for a body that is labelled a form."""
+    by_label: Callable[["Plan", BodyHeaders], "Format"] | None = None
+    """For a list that ends in "auto": the format for a request with these headers."""
     json_in_strings: bool = False
     plain_json: bool = False
     """One UTF-8 JSON document needs nothing but the scanner."""
@@ -113,5 +115,6 @@ class Plan:
             format.plain_json and settings.cost_factor == 1 and not (counts_copies or json.costs)
         )
         self.whole_cost = cost if is_all and not any(node.watched for node in json.nodes) else None
+        self.clamps = any(n.clamp_min is not None or n.clamp_max is not None for n in json.nodes)
         self.blank_tally = json.new_tally()
         self.glance_size = min(int(settings.max_body), STEP_BYTES) if format.glance else 0

@@ -45,7 +45,7 @@ def test_remember_recall_forget(memory):
 def test_a_fact_expires(memory, monkeypatch):
     fact = memory.remember(fact="Brief", ttl_seconds=60)["id"]
     assert memory.retrieve_source(handle=fact)["text"] == "Brief"
-    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 61)  # noqa: B008
+    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 61)
     assert contents(memory.recall(query="brief")) == []
     assert memory.status()["bytes"] == 0
 

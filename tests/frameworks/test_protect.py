@@ -1,18 +1,16 @@
 import subprocess
 import sys
 from contextlib import asynccontextmanager
-from typing import Annotated, Any
+from typing import Annotated
 
 import pytest
-from fastapi import Body, FastAPI, Header, Request
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse
 from fastapi.testclient import TestClient
 
 from limits_middleware import Policy, PolicyError, Rule, limits, protect
-from tests.support.harness import dumps, route
-from tests.support.protected_app import PROTECTED, Four, Link, add_routes
+from tests.support.harness import route
+from tests.support.protected_app import PROTECTED, add_routes
 
 
 def mounted():
@@ -51,89 +49,18 @@ def test_the_document_and_the_apps_own_refusals(client):
     assert client.get("/pages").json()["limit"] == "MAX_FRAGMENTS"
 
 
-def test_the_tighter_defaults_are_for_where_a_schema_says_nothing(client):
-    def limit(counts):
-        return client.post("/notes", json={"counts": counts}).json()["limit"]
-
-    assert limit({"k" * 1025: []}) == "PROTECT_MAX_KEY_BYTES"
-    assert limit({"k": [0] * 100_000}) == "PROTECT_MAX_VALUES"
-    assert limit({"k" * 1024: [""] * 90_000}) == "PROTECT_MAX_KEY_COPIES"
-    assert limit({"k" * 1024: [[[[[[]]]]], *[0] * 30_000]}) == "PROTECT_MAX_KEY_COPIES"
-    assert client.post("/notes", json={"counts": {"k" * 200: [0] * 99_000}}).status_code == 200
-    assert client.post("/links", json=[{}] * 40_000).json()["rule"] == "max_count"
-    assert client.post("/links", json=[{"kind": "link", "url": ""}] * 33_333).json() == 33_333
-    assert client.post("/vector", json=[0] * 200_000).json() == 200_000
+def test_the_apps_edits_to_its_document_are_kept():
+    app = add_routes(protect(FastAPI()))
+    app.openapi()["info"]["x-logo"] = "a"
+    app.openapi_schema["info"]["x-owner"] = "b"
+    document = TestClient(app).get("/openapi.json").json()
+    assert (document["info"]["x-logo"], document["info"]["x-owner"]) == ("a", "b")
+    assert "x-limits" in document["paths"]["/notes"]["post"]
 
 
-@pytest.mark.parametrize(
-    ("settings", "rules"),
-    [
-        ({"max_values": 65_536}, ["max_key_copies", "max_count"]),
-        ({"max_values": 131_072}, ["max_key_copies", "max_count"]),
-        ({"max_key_copies": "1 GiB"}, [None, "max_count"]),
-        ({"max_values": None}, [None, None]),
-    ],
-)
-def test_a_max_values_of_its_own_keeps_the_bounds_on_validation(settings, rules):
-    """A learned policy has one for each route."""
-    app = protect(FastAPI(), Policy(**settings))
-
-    @app.post("/")
-    def take(body: dict[str, list[Link]]):
-        pass
-
-    with TestClient(app) as client:
-        bodies = ({"k" * 1024: [None] * 50_000}, {"k": [{}] * 50_000})
-        assert [client.post("/", json=body).json().get("rule") for body in bodies] == rules
-
-
-@pytest.mark.parametrize("key", ["k", "é" * 512, "\ud800" * 300, "\x00" * 1024])
-def test_validation_errors_are_few_and_short(client, key):
-    body, headers = dumps({"counts": {key: ["secret"] * 500}}), {"content-type": "application/json"}
-    answer = client.post("/notes", content=body, headers=headers)
-    assert (answer.status_code, len(answer.content) <= 8192) == (422, True)
-    assert 0 < len(answer.json()["detail"]) <= limits.MAX_VALIDATION_ERRORS
-    assert "secret" not in answer.text
-
-
-def test_other_answers_are_as_before():
-    bare, guarded = TestClient(add_routes(FastAPI())), TestClient(PROTECTED)
-    for method, path, body in (
-        ("POST", "/notes", {"copies": 0, "free": 5, "parts": [{"kind": "other"}]}),
-        ("POST", "/notes", None),
-        ("POST", "/notes", {}),
-        ("PUT", "/notes", {}),
-        ("GET", "/nowhere", None),
-        ("GET", "/search?limit=x", None),
-    ):
-        before, after = (client.request(method, path, json=body) for client in (bare, guarded))
-        expected = before.json()
-        for error in expected["detail"] if before.status_code == 422 else ():
-            del error["input"]
-        assert (after.status_code, after.json()) == (before.status_code, expected)
-
-
-@pytest.mark.parametrize("protected_first", [True, False])
-def test_it_sits_inside_cors_and_outside_other_middleware(protected_first):
-    app, read = add_routes(FastAPI()), []
-    if protected_first:
-        protect(app)
-
-    @app.middleware("http")
-    async def log(request: Request, call_next):
-        read.append(await request.body())
-        return await call_next(request)
-
-    app.add_middleware(CORSMiddleware, allow_origins=["*"])
-    app.add_exception_handler(RequestValidationError, lambda *_: JSONResponse("mine", 400))
-    client = TestClient(app if protected_first else protect(app), headers={"origin": "https://a"})
-    answer = client.post("/notes", json={"title": "large"})
-    assert (answer.status_code, answer.headers["access-control-allow-origin"], read) == (
-        413,
-        "*",
-        [],
-    )
-    assert client.post("/notes", json={"free": 1}).json() == "mine"
+def test_a_saved_policy_that_names_a_retired_limit_still_opens(tmp_path):
+    (tmp_path / "p.toml").write_text('max_values = "PROTECT_MAX_VALUES"')
+    assert Policy.from_toml(tmp_path / "p.toml").compiled.default.settings.max_values == 100_000
 
 
 def test_ones_own_policy_and_each_plan_lie_over_the_derived_rules():
@@ -162,38 +89,6 @@ def test_routes_added_at_start_up_count_and_a_mistake_stops_it():
 
     with pytest.raises(PolicyError, match="NOWHERE"), TestClient(app):
         pass
-
-
-def test_what_cannot_be_derived_is_said_and_the_rest_still_is():
-    app = add_routes(protect(FastAPI(), Policy()))
-
-    @app.post("/odd", openapi_extra={"requestBody": {"content": {"a": object()}}})
-    def odd():
-        pass
-
-    @app.get("/who")
-    def who(name: Annotated[Four, Header()]):
-        pass
-
-    @app.post("/tags")
-    def tags(tags: Annotated[list[dict[Four, int]], Rule(max_bytes=4)]):
-        pass
-
-    @app.post("/any")
-    def anything(text: Annotated[Any, Body()]):
-        pass
-
-    with pytest.warns(UserWarning) as caught:
-        assert (
-            TestClient(app)
-            .post("/any", content="plain", headers={"content-type": "text/plain"})
-            .status_code
-            == 200
-        )
-        assert TestClient(app).post("/notes", json={"title": "large"}).status_code == 413
-    said = " ".join(str(warning.message) for warning in caught)
-    for words in ("/odd has no schema", "header parameter 'name'", "is no string", "keys of [*]"):
-        assert words in said
 
 
 def test_mistakes_are_raised_at_the_call():

@@ -203,3 +203,27 @@ def test_raw_only_counts():
     policy = route(format="raw", max_depth=1, max_body=8)
     assert passes(policy, b"[[[[]]]]", headers={"content-encoding": "gzip"})
     assert refused(policy, b"[[[[]]]] ")[1] == "max_body"
+
+
+def test_same_as_repeats_rules_at_any_depth_and_shares_their_totals():
+    fields = {"name": Rule(max_bytes=3, max_total_bytes=7), "parts[*]": Rule(same_as="$")}
+    policy = route(fields=fields)
+    assert passes(policy, b'{"name":"abc","parts":[{"parts":[{},{"name":"abc"}]}]}')
+    assert refused(policy, b'{"parts":[{"parts":[{"name":"abcd"}]}]}') == (
+        413,
+        "max_bytes",
+        "/parts/0/parts/0/name",
+    )
+    assert (
+        refused(policy, b'{"parts":[{"name":"abc"},{"name":"abc"}],"name":"ab"}')[1]
+        == "max_total_bytes"
+    )
+    assert refused(policy, b'{"parts":["a"]}')[1] == "shape"
+    with pytest.raises(ValueError, match="no rule is at or below that path"):
+        route(fields={"a": Rule(same_as="b")})
+
+
+def test_any_shape_leaves_the_types_to_the_app():
+    policy = route(fields={"a[*].b": Rule(max_bytes=1, any_shape=True)})
+    assert all(passes(policy, body) for body in (b"[]", b'{"a":"xx"}', b'{"a":[{"b":["xx"]}]}'))
+    assert refused(policy, b'{"a":[{"b":"xx"}]}')[1] == "max_bytes"

@@ -99,3 +99,12 @@ def test_merging_and_the_inventory(notes):
 def test_mistakes(options, message):
     with pytest.raises(PolicyError, match=message):
         route(**options)
+
+
+def test_with_auto_in_the_list_what_cannot_be_read_is_left_to_the_app():
+    policy = route(format=["json", "auto"], fields={"t": Rule(max_bytes=1)})
+    assert all(passes(policy, body) for body in (b'{"t":', b"<t>12</t>", b"\x81\xa1t"))
+    assert refused(policy, b'{"t":"12"}', headers={"content-type": "a/b"})[1] == "max_bytes"
+    clamping = route(format=["json", "auto"], fields={"n": Rule(clamp_max=1)})
+    assert clamping.check("POST /x", {"n": 2}) == {"n": 1}
+    assert refused(clamping, b'{"n":2}', headers={"content-type": "a/b"})[1] == "clamp_max"

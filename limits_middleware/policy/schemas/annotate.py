@@ -23,10 +23,15 @@ def annotate_openapi(
     ``prefix`` is where its paths are served, as for ``Policy.from_openapi``.
     """
     annotated: dict[str, Any] = _copy(document)
+    annotate_in_place(annotated, policy, prefix)
+    return annotated
+
+
+def annotate_in_place(annotated: dict[str, Any], policy: Policy, prefix: str | None) -> None:
     for method, paths, _, operation, _ in operations(annotated, prefix):
         routes = (policy.compiled.router.find_template(method, path) for path in paths)
         route = max(routes, key=lambda route: route is not policy.compiled.default)
-        rows = [*route_rows(route, policy.limits)]
+        rows = [row for row in route_rows(route, policy.limits) if row["rule"] != "cost"]
         if "requestBody" not in operation and method in ("GET", "HEAD", "DELETE", "OPTIONS"):
             rows = [
                 row
@@ -43,7 +48,6 @@ def annotate_openapi(
                 if "$ref" not in response:
                     response.setdefault("description", description)
                     _describe(annotated, response, route)
-    return annotated
 
 
 def _copy(value: Any) -> Any:

@@ -114,11 +114,11 @@ class SchemaReader:
             re.search(r"/draft-0[3-7]/", dialect)
         )
 
-    def read(self, schema: object, through: tuple[object, ...] = ()) -> Bounds | None:
+    def read(self, schema: Any, through: tuple[object, ...] = ()) -> Bounds | None:
         self._work += 1
         if schema is False:
             return _NOTHING
-        if not isinstance(schema, Mapping) or len(through) > MAX_DEPTH or self._work > MAX_WORK:
+        if not as_table(schema) or len(through) > MAX_DEPTH or self._work > MAX_WORK:
             return None
         reference, through = schema.get("$ref"), (*through, schema.get("$ref"))
         target = None

@@ -1,7 +1,6 @@
 """Routes from an app's operations, or from MCP tools."""
 
 import asyncio
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from limits_middleware.policy.schemas.stating import (
     unbounded,
 )
 from limits_middleware.rules.errors import PolicyError, at
+from limits_middleware.rules.rule import Rule
 
 BODY_METHODS = ("POST", "PUT", "PATCH", "QUERY")
 
@@ -32,8 +32,6 @@ class Derived:
     routes: list[RoutePolicy] = field(default_factory=list)
     unbounded: dict[str, list[str]] = field(default_factory=dict)
     """Paths, by route or tool."""
-    json_bodies: dict[str, Input] = field(default_factory=dict)
-    """By route."""
 
 
 def from_operations(operations: Iterable[Operation], *, name_formats: bool = False) -> Derived:
@@ -57,16 +55,13 @@ def from_operations(operations: Iterable[Operation], *, name_formats: bool = Fal
         with at(name):
             formats, body = body_of(group)
             arguments = _for_body(formats, body, loose, name_formats=name_formats)
-            query = {flat_name(name): flat_rule(*given) for name, given in query_of(group).items()}
+            arguments["query"] = query_rules(group)
+            refuse_unusable(_unusable(group, formats, body))
         takes_a_body = any(o.content or o.method in BODY_METHODS for o in group)
         if not formats and takes_a_body:
             loose.append("$")
-        _warn_of_unusable(name, _unusable(group, formats, body))
-        arguments["query"] = {name: rule for name, rule in query.items() if rule}
         if group[0].spec is not None or _is_in_the_way(group[0], alike):
             derived.routes.append(RoutePolicy(group[0].matches, **arguments))
-        if "json" in formats and (arguments["fields"] or arguments["format"] is not ...):
-            derived.json_bodies[name] = body
         if loose:
             derived.unbounded[name] = loose
     return derived
@@ -89,14 +84,25 @@ def _for_body(
         may_be_text = body.bounds is None or "string" in body.bounds.sizes
         is_named = (rules or (name_formats and not may_be_text)) and not is_implied
         return {"fields": rules, "format": formats if is_named else ...}
-    fields = {}
-    for name, bounds in body.bounds.properties.items() if body.bounds else ():
-        declared = body.declared.below.get(name, Declared())
-        if rule := flat_rule(bounds, declared):
-            fields[flat_name(name)] = rule
-        elif next(unbounded(bounds, declared), None):
-            loose.append(name)
+    fields = form_rules(body, loose)
     return {"fields": fields, "format": "form"} if fields else {}
+
+
+def form_rules(body: Input, loose: list[str]) -> dict[str, Rule]:
+    """Each field that gets no bound is added to ``loose``."""
+    fields, properties = {}, body.bounds.properties if body.bounds else {}
+    for name in dict.fromkeys([*properties, *body.declared.below]):
+        bounds, declared = properties.get(str(name)), body.declared.below.get(name, Declared())
+        if isinstance(name, str) and (rule := flat_rule(bounds, declared)):
+            fields[flat_name(name)] = rule
+        elif isinstance(name, str) and next(unbounded(bounds, declared), None):
+            loose.append(name)
+    return fields
+
+
+def query_rules(operations: Sequence[Operation]) -> dict[str, Rule]:
+    rules = {flat_name(name): flat_rule(*given) for name, given in query_of(operations).items()}
+    return {name: rule for name, rule in rules.items() if rule}
 
 
 def _unusable(
@@ -104,37 +110,50 @@ def _unusable(
 ) -> Iterator[str]:
     if "json" in formats:
         yield from misplaced(*body)
-    elif not formats and body.declared:
+    elif not formats and body.declared.has_rules:
         yield "a body that may be neither JSON nor a form"
     for operation in operations:
-        for place in ("path", "header", "cookie"):
-            for name, given in operation.parameters(place).items():
-                if declared_in(operation.document, given.get("schema")):
-                    yield f"the {place} parameter {name!r}"
+        yield from outside_the_body(operation)
 
 
-def _warn_of_unusable(name: str, places: Iterable[str]) -> None:
+def outside_the_body(operation: Operation) -> Iterator[str]:
+    """The places with a rule that are neither in the body nor in the query."""
+    for place in ("path", "header", "cookie"):
+        for name, given in operation.parameters(place).items():
+            if declared_in(operation.document, given.get("schema")).has_rules:
+                yield f"the {place} parameter {name!r}"
+
+
+def refuse_unusable(places: Iterable[str]) -> None:
     for place in places:
-        warnings.warn(f"{name}: a Rule can't be applied to {place}.", stacklevel=4)
+        raise PolicyError(f"a Rule can't be applied to {place}.")
 
 
 def from_mcp_tools(tools: Any, match: str) -> Derived:
     derived, rules = Derived(), {}
     for name, arguments in tool_inputs(tools).items():
-        rules[name] = rules_for(*arguments)
-        _warn_of_unusable(name, misplaced(*arguments))
+        with at(name):
+            rules[name] = rules_for(*arguments)
+            refuse_unusable(misplaced(*arguments))
         if loose := [path for path in unbounded(*arguments) if path != "$"]:
             derived.unbounded[name] = loose
     derived.routes.append(RoutePolicy(match, format="mcp", tools=rules))
     return derived
 
 
+def _listed_by(list_tools: Any) -> Any:
+    """In a thread, because a server may import the app inside its running event loop."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, list_tools()).result()
+
+
 def tool_inputs(tools: Any) -> dict[str, Input]:
     # fastmcp 2 has get_tools, which gives them by name.
     if list_tools := getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None):
-        # In a thread, because a server may import the app inside its running event loop.
-        with ThreadPoolExecutor(1) as pool:
-            tools = pool.submit(asyncio.run, list_tools()).result()
+        tools = _listed_by(list_tools)
+        if provider := getattr(list_tools.__self__, "local_provider", None):
+            # fastmcp hides from a stranger the tools that need authorisation.
+            tools = [*_listed_by(provider.list_tools), *tools]
     listed = getattr(tools, "tools", tools)
     if isinstance(tools, Mapping):
         listed = tools["tools"] if isinstance(tools.get("tools"), list) else tools.values()

@@ -19,6 +19,8 @@ _CAPS_A_STRING = {"max_bytes", "max_chars", "max_total_bytes", "max_decoded_byte
 def rules_for(bounds: Bounds | None, declared: Declared, path: Path = ()) -> dict[str, Rule]:
     if bounds is None and not declared:
         return {}
+    if "same_as" in declared.options:
+        return {format_path(path): Rule(**declared.options)}
     bounds = bounds or Bounds()
     below = {step: rules_for(*inner, (*path, step)) for step, inner in children(bounds, declared)}
     options = stated(bounds) | declared.options
@@ -36,6 +38,23 @@ def rules_for(bounds: Bounds | None, declared: Declared, path: Path = ()) -> dic
             if kind in bounds.sizes and kind not in onward:
                 rules[format_path((*path, step))] = Rule()
     return rules | _joined(below)
+
+
+def sizes_only(
+    bounds: Bounds | None, declared: Declared, max_values: int, path: Path = ()
+) -> Iterator[tuple[str, Rule]]:
+    """Rules for an app that checks the types itself, with a charge and a cap for what it builds."""
+    options = {} if "same_as" in declared.options else stated(bounds or Bounds()) | declared.options
+    if declared.builds and (declared.is_named or any(isinstance(s, Wildcard) for s in path)):
+        size, defaults = declared.builds
+        options.setdefault("cost", size)
+        if defaults > 1 and max_values < UNLIMITED:  # Each default is a value that nobody sent.
+            options.setdefault("max_count", max_values // defaults)
+    if options := options or declared.options:
+        yield format_path(path), Rule(**options, any_shape=True)
+    if "same_as" not in options:
+        for step, inner in children(bounds or Bounds(sizes={}), declared):
+            yield from sizes_only(*inner, max_values, (*path, step))
 
 
 def _joined(below: dict[str | Wildcard, dict[str, Rule]]) -> dict[str, Rule]:
@@ -63,7 +82,7 @@ def stated(bounds: Bounds) -> dict[str, Any]:
 
 def unbounded(bounds: Bounds | None, declared: Declared, path: Path = ()) -> Iterator[str]:
     """The paths where those rules set no bound on size."""
-    if "max_json_bytes" in declared.options:
+    if declared.options.keys() & {"max_json_bytes", "same_as"}:
         return
     if bounds is None:
         yield format_path(path)

@@ -14,7 +14,7 @@ from limits_middleware.scan.decode.inflate import (
 )
 from limits_middleware.scan.decode.transcode import AS_UTF8, Transcoder
 from limits_middleware.scan.headers import BodyHeaders
-from limits_middleware.scan.plan import Plan
+from limits_middleware.scan.plan import Format, Plan
 from limits_middleware.scan.problems import unreadable_encoding
 from limits_middleware.scan.steps import PAUSE, STEP_BYTES, Signal
 
@@ -31,13 +31,11 @@ class Decoder:
     if the body really is compressed. Before its ``memory`` is first used, it yields PAUSE.
     """
 
-    def __init__(self, plan: Plan, headers: BodyHeaders) -> None:
+    def __init__(self, plan: Plan, format: Format, headers: BodyHeaders) -> None:
         self.received = self.inflated = self._first_byte = 0
         self.was_compressed = self._is_plain = False
         self.stopped, self.sent_as = False, AS_UTF8
-        self._format = (
-            plan.format.as_form if plan.format.as_form and headers.is_form else plan.format
-        )
+        self._format = format.as_form if format.as_form and headers.is_form else format
         self._plan, self._headers, self._max_body = plan, headers, plan.settings.max_body
         self._inflater: Inflater | None = None
         self._transcoder = Transcoder() if self._format.transcodes else None
@@ -102,14 +100,16 @@ class Decoder:
             self._is_plain = not (self.stopped or inflater) and (text is None or text.is_utf8)
         except LimitExceeded as error:
             self.stop()
-            if self._plan.format.strict or isinstance(error, OutOfBounds):
+            if self._format.strict or isinstance(error, OutOfBounds):
                 yield error.refusal
             elif not self.was_compressed and names_a_known_coding(self._headers.encoding):
                 self._unless_text = error.refusal  # the app may undo what we couldn't
 
     def _start(self, piece: bytes) -> None:
         headers, format = self._headers, self._format
-        if headers.encoding and format.inflates:
+        # A middleware that has undone gzip may have left the header. No gzip opens like JSON.
+        is_undone = self._plan.format.by_label and headers.encoding == b"gzip" and piece[0] in b"{["
+        if headers.encoding and format.inflates and not is_undone:
             most_tiny = self._plan.settings.max_tiny_members
             self._inflater = inflater_for(headers.encoding, self._most_to_inflate, most_tiny)
             self.was_compressed, self._first_byte = self._inflater is not None, piece[0]

@@ -28,6 +28,7 @@ class Auto(Reader):
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
         self._transcoder, self._bom, self._census = Transcoder(), BomSkipper(), Census()
         self._json, self._scanned = json.Json(plan, findings, headers), 0
+        self._json.document.is_fixed = lambda number: True  # We pass on the bytes as they came.
         self._may_be_json = True
         self._form = form.reader(plan, findings, headers) if headers.is_form else None
         self._form_error: LimitExceeded | None = None

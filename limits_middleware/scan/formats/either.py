@@ -22,6 +22,20 @@ def either(json: Format, form: Format) -> Format:
     return replace(json, reader=partial(_reader, json, form), families=families, as_form=form)
 
 
+def or_else(strict: Format, auto: Format) -> Format:
+    """With "auto" in the list, the fields apply to what can be read, and the rest is the app's.
+
+    Only a strict format rewrites a body, so JSON that needs inflating or clamps still gets that.
+    """
+
+    def by_label(plan: Plan, headers: BodyHeaders) -> Format:
+        is_json = not headers.media_type or b"json" in headers.media_type
+        is_rewritten = is_json and (headers.encoding or plan.clamps)
+        return strict if is_rewritten or (strict.as_form and headers.is_form) else auto
+
+    return replace(strict, families=strict.families | auto.families, by_label=by_label)
+
+
 def _reader(
     json: Format, form: Format, plan: Plan, findings: Findings, headers: BodyHeaders
 ) -> Reader:
