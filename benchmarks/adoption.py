@@ -7,63 +7,118 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from types import GenericAlias
-from typing import Any
+from typing import Any, Literal, cast
 
 import httpx
+from fastapi import Depends, FastAPI, Request, Response
+from pydantic import BaseModel, Json, create_model
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from benchmarks.apps import on_fastapi
 from benchmarks.report import mib, table
-from benchmarks.servers import asgi, running
+from benchmarks.servers import Server, asgi, running
 from benchmarks.throughput import ROUNDS, rate
-from limits_middleware import LimitsMiddleware, Policy, protect
+from limits_middleware import Admission, LimitsMiddleware, Policy, protect
 
 
-def _bodies(times: int) -> dict[str, tuple[str, Any]]:
-    wrong = [""] * 8000 * times
-    return {
-        f"A key of {40 * times} KB over {len(wrong):,} wrong values": (
-            "/map",
-            {"k" * 40_000 * times: wrong},
-        ),
-        f"A key of 1 KB over {len(wrong):,} wrong values": ("/map", {"k" * 1000: wrong}),
-        f"{90_000 * times:,} wrong values": ("/list", ["x"] * 90_000 * times),
-        f"{99_900 * times:,} models of ten defaults": ("/models", [{}] * 99_900 * times),
-    }
+def _nested(levels: int, leaf: object) -> object:
+    return {"op": "or", "args": [_nested(levels - 1, leaf)]} if levels else leaf
 
 
-BODIES = {
-    **_bodies(1),
-    **_bodies(10),
-    "A key of 1 KiB over 99,990 wrong values": ("/map", {"k" * 1024: [""] * 99_990}),
-    "A key of 330 bytes over 99,990 wrong values": ("/map", {"k" * 330: [""] * 99_990}),
-    "99,990 models that lack ten required fields": ("/required", [{}] * 99_990),
-    "9,090 of those": ("/required", [{}] * 9090),
+def _tree(levels: int) -> object:
+    return {"op": "or", "left": _tree(levels - 1), "right": _tree(levels - 1)} if levels else {}
+
+
+JSON = "application/json"
+EMPTY: list[object] = [{}] * 990_000
+BODIES: dict[str, tuple[str, object]] = {
+    "900,000 wrong values under a key of 1 KB": ("/map", {"k" * 1000: [""] * 900_000}),
+    "990,000 models that lack ten required keys": ("/required", EMPTY),
+    "The same as `Json[...]`": ("/json", {"lines": json.dumps(EMPTY)}),
+    "The same, for a union of three models": ("/union", EMPTY),
+    "A map of 400,000 such models": ("/models_by_key", {str(n): {} for n in range(400_000)}),
+    "400,000 keys that a model forbids": ("/strict", {str(n): 0 for n in range(400_000)}),
+    "24,000 models of 40 defaults, then a wrong one": ("/defaults", [*EMPTY[:24_000], 1]),
+    "99,000 models of 40 defaults": ("/defaults", EMPTY[:99_000]),
+    "300,000 models of one default, then a wrong one": ("/small", [*EMPTY[:300_000], 1]),
+    "The same as `Json[...]`, valid but for the last": (
+        "/json",
+        {"small": json.dumps([*EMPTY[:300_000], 1])},
+    ),
+    "A recursive union: 14 wrong levels": ("/filter", _nested(14, {})),
+    "A recursive union: 19 valid levels": ("/filter", _nested(19, {"field": "a"})),
+    "A recursive union: a wrong tree of 8 levels": ("/filter", _tree(8)),
+    "A recursive union: 6 valid levels over 1,000 leaves": (
+        "/filter",
+        _nested(5, {"op": "or", "args": [{"field": "a"}] * 1000}),
+    ),
+    "300,000 valid floats": ("/floats", [0.5] * 300_000),
 }
 
 
-def build() -> ASGIApp:
-    from fastapi import FastAPI
-    from pydantic import create_model
+class Leaf(BaseModel):
+    field: str
 
+
+class And(BaseModel):
+    op: Literal["and"]
+    args: "list[And | Or | Leaf]" = []
+    left: "And | Or | Leaf | None" = None
+    right: "And | Or | Leaf | None" = None
+
+
+class Or(And):
+    op: Literal["or"]  # type: ignore[assignment]
+
+
+def build() -> ASGIApp:
+    def model(name: str, count: int, default: object, **config: Any) -> Any:
+        fields: dict[str, Any] = {f"key_{number}": (int, default) for number in range(count)}
+        return create_model(name, __config__=config, **fields)  # type: ignore[call-overload]
+
+    def list_of(item: object) -> Any:
+        return GenericAlias(list, item)
+
+    def note_cost(request: Request) -> None:
+        admissions[:] = [request.scope["limits"]]
+
+    And.model_rebuild()
+    admissions: list[Admission] = []
+    line, small, text = model("Line", 10, ...), model("Small", 1, 0), cast(Any, Json)
+    kinds: dict[str, Any] = {
+        "/map": dict[str, list[int]],
+        "/floats": list[float],
+        "/required": list_of(line),
+        "/json": create_model(
+            "Texts", lines=(text[list_of(line)], []), small=(text[list_of(small)], [])
+        ),
+        "/union": list_of(line | model("Other", 10, ...) | Leaf),
+        "/models_by_key": GenericAlias(dict, (str, line)),
+        "/strict": model("Strict", 1, 0, extra="forbid"),
+        "/defaults": list_of(model("Roomy", 40, 0)),
+        "/small": list_of(small),
+        "/filter": And | Or,
+    }
     app = protect(FastAPI())
-    kinds: dict[str, Any] = {"/map": dict[str, list[int]], "/list": list[int]}
-    for path, default in (("/models", 0), ("/required", ...)):
-        fields: dict[str, Any] = {f"field_{number}": (int, default) for number in range(10)}
-        kinds[path] = GenericAlias(list, create_model(path[1:], **fields))
+    app.get("/cost")(lambda: admissions[0].cost if admissions else 0)
     for path, kind in kinds.items():
 
-        async def take(body: Any) -> int:
-            return len(body)
+        async def take(body: Any) -> None:
+            pass
 
         take.__annotations__["body"] = kind
-        app.post(path)(take)
+        app.post(path, dependencies=[Depends(note_cost)])(take)
     return app
 
 
 def build_recording() -> ASGIApp:
     """One app in one process, which records if the query says so."""
+
+    async def read(request: Request) -> Response:
+        return Response(str(len(await request.body())))
+
     app, policy = on_fastapi(), Policy(mode="report")
+    cast(FastAPI, app).add_route("/read", read, ["POST"])
     plain, recording = (
         LimitsMiddleware(app, policy, record=f) for f in (None, os.environ["SIZES"])
     )
@@ -74,31 +129,62 @@ def build_recording() -> ASGIApp:
     return switching
 
 
-def _validate(path: str, body: Any) -> list[object]:
-    with (
-        running(asgi("uvicorn", "benchmarks.adoption:build", "--factory")) as server,
-        httpx.Client(base_url=server.url, timeout=60) as client,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        content, before, stall = json.dumps(body), server.memory("VmRSS"), 0.0
-        sent = pool.submit(
-            client.post, path, content=content, headers={"content-type": "application/json"}
-        )
-        while not sent.done():
+def _beside_probes(
+    server: Server, path: str, content: bytes, label: str
+) -> tuple[httpx.Response, int, float]:
+    """The answer, the RSS growth, and the longest that another request had to wait."""
+    with httpx.Client(base_url=server.url, timeout=60) as client, ThreadPoolExecutor(1) as pool:
+        before, stall, until = server.memory("VmRSS"), 0.0, time.perf_counter() + 3
+        sent = pool.submit(client.post, path, content=content, headers={"content-type": label})
+        while not sent.done() or time.perf_counter() < until:
             start = time.perf_counter()
             client.get("/health")
             stall = max(stall, time.perf_counter() - start)
-        answer, growth = sent.result(), server.memory("VmHWM") - before
-    return [answer.status_code, mib(growth), f"{stall * 1000:,.0f}", f"{len(answer.content):,}"]
+        return sent.result(), server.memory("VmHWM") - before, stall
+
+
+def _validate(path: str, body: object) -> list[object]:
+    with running(asgi("uvicorn", "benchmarks.adoption:build", "--factory")) as server:
+        answer, growth, stall = _beside_probes(server, path, json.dumps(body).encode(), JSON)
+        cost = httpx.get(f"{server.url}/cost").json()
+    return [
+        answer.status_code,
+        mib(cost),
+        mib(growth),
+        f"{stall * 1000:,.0f}",
+        f"{len(answer.content):,}",
+    ]
+
+
+def _record(content: bytes, label: str) -> list[object]:
+    command = asgi("uvicorn", "benchmarks.adoption:build_recording", "--factory")
+    with tempfile.TemporaryDirectory() as folder, running(command, {"SIZES": folder}) as server:
+        _, growth, stall = _beside_probes(server, "/read?on", content, label)
+    return [mib(growth), f"{stall * 1000:,.0f}"]
 
 
 def main() -> None:
-    header = ["Body", "Status", "RSS growth, MiB", "Longest stall, ms", "Reply, bytes"]
+    header = [
+        "Body",
+        "Status",
+        "Charged, MiB",
+        "RSS growth, MiB",
+        "Longest stall, ms",
+        "Reply, bytes",
+    ]
     table(
         "Behind protect(app) alone",
         header,
         [[name, *_validate(*sent)] for name, sent in BODIES.items()],
     )
+    rows = [
+        [
+            "6 MB of urlencoded escapes",
+            *_record(b"a=" + b"%D0%B0" * 10**6, "application/x-www-form-urlencoded"),
+        ],
+        ["4.5 MB of short JSON strings", *_record(b"[%b0]" % (b'"ab",' * 900_000), JSON)],
+    ]
+    table("Recording a large body", ["Body", "RSS growth, MiB", "Longest stall, ms"], rows)
     command = asgi("uvicorn", "benchmarks.adoption:build_recording", "--factory")
     with tempfile.TemporaryDirectory() as folder, running(command, {"SIZES": folder}) as server:
         for _ in range(ROUNDS // 2):  # it looks at every request until its first CPU time is spent

@@ -12,6 +12,7 @@ from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.capacity.quotas.counts import Quotas
 from limits_middleware.frameworks.layers import PathReader
+from limits_middleware.frameworks.naming import RouteNames
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
@@ -40,8 +41,9 @@ class Gate:
         self.dry_run_capacity = Capacity(dry, 0)
         self.identify, self._paths = identifier(self.process.client, observer), PathReader(app)
         self.quotas = Quotas(self.limits.MAX_QUOTA_COUNTS, self._open_store())
-        self.find_route = self._find_route
-        """``protect`` replaces it, with one that asks the app's router."""
+        self.names = RouteNames(app)
+        # protect() replaces these two, with functions that ask the app's router.
+        self.find_route, self.name_of = self._find_route, self._name_of
         self.has_metrics = observer.metrics is not None
         observer.started(self.capacity)
 
@@ -74,6 +76,10 @@ class Gate:
         paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
         routes = [router.find(method, path) for path in paths]
         return max(routes, key=lambda route: (route.has_rules, bool(route.matches)))
+
+    def _name_of(self, scope: Scope) -> str:
+        """The name of the app's own route for a request. It is empty if the app shows none."""
+        return self.names.of_the_app(scope.get("method", "WS"), self.path_of(scope))
 
     def path_of(self, scope: Scope) -> str:
         """The request's path, as the app's router most likely reads it."""

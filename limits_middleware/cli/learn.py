@@ -5,17 +5,16 @@ from argparse import Namespace
 from pathlib import Path
 from textwrap import fill
 
-from limits_middleware.cli.common import OK, UsageError
-from limits_middleware.learn import folder
+from limits_middleware.cli.common import OK
+from limits_middleware.cli.sources import read_sizes
 from limits_middleware.learn.learning import ENOUGH, Learned, learn
-from limits_middleware.learn.tree import RouteSizes
 from limits_middleware.policy.writing import quoted, to_toml
 
 _MOST_LISTED = 20
 
 
 def run(options: Namespace) -> int:
-    routes = _read(Path(options.folder))
+    routes = read_sizes(Path(options.folder))
     learned, samples = learn(routes), sum(route.whole.samples for route in routes.values())
     busy = len(routes) - len(learned.too_few)
     summary = f"Learned from {samples:,} requests: {busy} of {len(routes)} routes had enough."
@@ -26,19 +25,6 @@ def run(options: Namespace) -> int:
     print(f"\n{to_toml(learned.routes, learned.settings, comments=learned.comments)}", end="")
     print(summary, file=sys.stderr)
     return OK
-
-
-def _read(path: Path) -> folder.Routes:
-    if not (files := folder.files_in(path)):
-        raise UsageError(f"{path} has no recorded sizes. Run the app with record={str(path)!r}.")
-    routes: folder.Routes = {}
-    for file in files:
-        try:
-            for name, route in folder.read(file).items():
-                routes.setdefault(name, RouteSizes()).absorb(route)
-        except folder.Unreadable as error:
-            raise UsageError(f"{error} Move it away to go on without it.") from None
-    return routes
 
 
 def _remarks(learned: Learned) -> list[str]:

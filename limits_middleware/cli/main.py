@@ -126,7 +126,7 @@ def _add_json(add: Add) -> None:
 
 
 def _add_source(add: Add) -> None:
-    about = "module:app (FastAPI, Litestar or an MCP server), or an OpenAPI file (JSON, YAML)"
+    about = "module:app, an OpenAPI file (JSON or YAML), or a folder of recorded sizes"
     add("source", metavar="SOURCE", help=about)
     add("--prefix", metavar="PATH", help="where its paths are served, such as /api")
 

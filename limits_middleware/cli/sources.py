@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import UsageError, load_app, require_extra
+from limits_middleware.frameworks.django import django_routes
 from limits_middleware.frameworks.layers import layers
 from limits_middleware.frameworks.operations import operations_of
 from limits_middleware.frameworks.protect import protection_of
 from limits_middleware.frameworks.routes import served_by
+from limits_middleware.learn import folder
+from limits_middleware.learn.operations import operations_in
+from limits_middleware.learn.recording import Recording
+from limits_middleware.learn.tree import RouteSizes
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas.operations import Operation, operations
+
+_USUAL_FOLDER = "sizes"
 
 
 class Source(NamedTuple):
@@ -23,10 +30,15 @@ class Source(NamedTuple):
 
 
 def read_source(name: str, prefix: str | None) -> Source:
+    """An app without schemas is described by what was recorded of its requests."""
+    if Path(name).is_dir():
+        return Source(operations_in(read_sizes(Path(name))))
     if Path(name).exists() or ":" not in name:
         return Source(operations(_document(Path(name)), prefix))
+    sizes = Path(_USUAL_FOLDER)
     with redirect_stdout(sys.stderr):  # what the app prints must not end up in our output
-        for app in layers(load_app(name)):
+        for app in layers(outermost := load_app(name)):
+            sizes = app.folder if isinstance(app, Recording) else sizes
             if hasattr(app, "list_tools") or hasattr(app, "get_tools"):
                 return Source([], app, is_mcp_server=True)
             if hasattr(app, "openapi_schema") and not hasattr(app, "openapi"):  # Litestar
@@ -37,7 +49,28 @@ def read_source(name: str, prefix: str | None) -> Source:
                 return Source(found, app)
             if callable(getattr(app, "openapi", None)):
                 return Source(operations(app.openapi(), prefix), app)
-    raise UsageError(f"{name} has no OpenAPI document, routes or MCP tools.")
+        routes = {route: RouteSizes() for route in django_routes(outermost)}
+    if folder.files_in(sizes):
+        routes |= read_sizes(sizes)
+    if not routes:
+        raise UsageError(
+            f"{name} has no OpenAPI document, routes or MCP tools. Record its traffic, and name"
+            " the folder in its place."
+        )
+    return Source(operations_in(routes), outermost)
+
+
+def read_sizes(path: Path) -> folder.Routes:
+    if not (files := folder.files_in(path)):
+        raise UsageError(f"{path} has no recorded sizes. Run the app with record={str(path)!r}.")
+    routes: folder.Routes = {}
+    for file in files:
+        try:
+            for name, route in folder.read(file).items():
+                routes.setdefault(name, RouteSizes()).absorb(route)
+        except folder.Unreadable as error:
+            raise UsageError(f"{error} Move it away to go on without it.") from None
+    return routes
 
 
 def policy_of_app(name: str) -> Policy:

@@ -28,6 +28,7 @@ from limits_middleware.scan.problems import is_unreadable
 from limits_middleware.scan.verdict import Findings
 
 _OVER_A_LIMIT = "over_a_limit"
+_VALUES_PER_TRY = 10  # A try takes about as long as this many values do.
 _MOST_FAILED_TRIES = 1000  # Their errors are all kept.
 
 
@@ -113,7 +114,7 @@ def union_tried(value: Any) -> Any:
     if (
         tries > most
         or run.unfinished_tries > _MOST_FAILED_TRIES
-        or run.repeated_tries > run.ticket.route.settings.max_values
+        or run.repeated_tries * _VALUES_PER_TRY > run.ticket.route.settings.max_values
     ):
         detail = f"The body is nested too deeply for a union with no discriminator{citation(most)}"
         refusal = Refusal(422, detail, "max_depth", most.name, int(most), most.unit)

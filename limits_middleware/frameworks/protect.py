@@ -106,7 +106,7 @@ class Protection:
         self.in_force(self.own)  # This finds any mistake.
         self.publish(self.app, "")  # The app may have replaced its openapi() meanwhile.
         guard = LimitsMiddleware(self, self.own, **self.options)
-        guard.gate.find_route = self._find_route
+        guard.gate.find_route, guard.gate.name_of = self._find_route, _name_of
         return guard
 
     def publish(self, app: Any, prefix: str) -> None:
@@ -188,6 +188,11 @@ class _BeforeRouter:
         if scope["type"] == "lifespan":
             return self.app(scope, receive, partial(_send_of_lifespan, visit.protection, send))
         return visit.protection.before_router(visit, self, scope, receive, send)  # type: ignore[no-any-return]
+
+
+def _name_of(scope: Scope) -> str:
+    picked: AppRoute | None = scope[VISIT].picked
+    return picked.served.name if picked and not picked.served.is_mount else ""
 
 
 async def _send_of_lifespan(protection: Protection, send: Send, message: Message) -> None:

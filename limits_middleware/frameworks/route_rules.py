@@ -102,6 +102,7 @@ class AppRoute:
         """Its rules, if it has any, to go beneath the route ``over`` of the policy ``own``."""
         given = {*own.settings, *over.own}
         settings = {key: value for key, value in self._settings().items() if key not in given}
+        settings = {} if method == "WS" else settings  # The app's limits are for HTTP bodies.
         match = self.served.match_for(method)
         if self._tools is not None and method == "POST":
             return RoutePolicy(match, format="mcp", tools=self._tools, **settings)

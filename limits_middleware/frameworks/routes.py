@@ -38,13 +38,9 @@ class Served:
 
     def named_method(self, method: str) -> str:
         """The one of those under which a request falls. It is empty for a route that takes any."""
-        return (
-            ""
-            if not self.methods
-            else "GET"
-            if method == "HEAD" and "GET" in self.methods
-            else method
-        )
+        if not self.methods and method != "WS":
+            return ""
+        return "GET" if method == "HEAD" and "GET" in self.methods else method
 
     @cached_property
     def name(self) -> str:

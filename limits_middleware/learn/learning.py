@@ -16,7 +16,7 @@ from limits_middleware.refusal import format_amount
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import OPTIONS
 from limits_middleware.rules.paths import Path, Wildcard, format_path
-from limits_middleware.rules.rule import Rule
+from limits_middleware.rules.rule import Rule, options_of
 
 ENOUGH = 30  # requests, for a route to get caps of its own
 _PLENTY = 200  # with fewer samples, a larger one is likelier still to come
@@ -25,6 +25,8 @@ _SMALLEST_CAP = 64
 _CLOSE_ENOUGH = 32  # a field needs no rule if the route's own bound is within this many times it
 _FORMATS = ("json", "jsonl", "jsonrpc", "form", "raw", "unread")
 _OVERALL = {"max_bytes": "string", "max_items": "container"}  # what each option measures
+_OF_JSON = {"string": "max_string_bytes", "container": "max_container_items"}
+_UNSEEN_IN_A_QUERY = 2 * KIB  # It has room for a cursor or a token.
 _OF_THE_POLICY = {  # the measure of each, and its least
     "max_body": ("body", 64 * KIB),
     "max_string_bytes": ("string", 4 * KIB),
@@ -67,14 +69,20 @@ def learn(routes: Mapping[str, RouteSizes]) -> Learned:
     learned = Learned()
     busy = {name for name, route in routes.items() if route.whole.samples >= ENOUGH}
     # The first match wins, so a concrete path goes before a template that would take its requests.
-    for name in sorted(routes, key=lambda name: (":path}" in name, name.count("{"), name)):
+    for name in sorted(
+        routes, key=lambda name: (":path}" in name, name.partition(" | ")[0].count("{"), name)
+    ):
         if name in busy:
             route = _Route(name, routes[name], learned).policy()
         else:
             learned.too_few[name] = routes[name].whole.samples
-            route = RoutePolicy(name)
+            route = RoutePolicy(name.split(" | "))
         is_in_the_way = any(
-            o != name and Match.parse(o).covers(Match.parse(name)) for o in busy if "{" in o
+            Match.parse(wide).covers(Match.parse(own))
+            for other in busy - {name}
+            for wide in other.split(" | ")
+            if "{" in wide
+            for own in name.split(" | ")
         )
         if route.settings or route.query or is_in_the_way:
             learned.routes.append(route)
@@ -134,28 +142,24 @@ class _Route:
             self._learn_body()
         if "query" in self._groups:
             self._arguments["query"] = self._query(self._groups["query"])
-        return RoutePolicy(self._name, **self._arguments)
+        return RoutePolicy(self._name.split(" | "), **self._arguments)
 
     def _learn_body(self) -> None:
         formats, groups = self._formats(), self._groups
-        if formats == {"form"}:
-            self._arguments["format"] = "form"
-            self._bound_the_rest([groups["form"]], {"string": "max_part_bytes"})
-            self._arguments["fields"] = self._flat("fields", groups["form"], self._bound["string"])
-            return
-        if not formats <= {"json", "jsonl", "jsonrpc"} or len(formats) > 1:
+        if formats and formats <= {"json", "form"}:
+            return self._learn_fields(formats)
+        if not formats <= {"jsonl", "jsonrpc"} or len(formats) > 1:
             said = {"raw": "neither JSON nor a form", "unread": "not read, or too large to read"}
             kinds = "; ".join(said.get(format, format) for format in sorted(formats))
             self._arguments.update(max_string_bytes=None, max_container_items=None)
-            self._comment("", "match", f"no caps for fields, as its bodies were: {kinds}")
-            return
+            return self._comment("", "match", f"no caps for fields, as its bodies were: {kinds}")
         [format] = formats
         group = "fields" if format != "jsonrpc" else "tools" if "tools" in groups else "methods"
         self._arguments["format"] = "mcp" if group == "tools" else format
         if format == "jsonl":
             self._set("max_line", "line", 4 * KIB)
         self._set("max_values", "values", 1024)
-        settings = {"string": "max_string_bytes", "container": "max_container_items"}
+        settings = _OF_JSON
         if group == "fields":
             self._bound_the_rest([groups[group]], settings)
             self._arguments[group] = self._rules(group, groups[group])
@@ -166,6 +170,31 @@ class _Route:
             self._bound_the_rest([*by_name.values()], settings, filter(None, rest))
             rules = {name: self._rules(f"{group}.{name}", tree) for name, tree in by_name.items()}
             self._arguments[group] = {name: found for name, found in rules.items() if found}
+
+    def _learn_fields(self, formats: set[str]) -> None:
+        """The app may take a format that nobody has used yet. It gets the same caps, or "auto"."""
+        self._arguments["format"] = (
+            ("json", "form") if len(formats) > 1 else ("json", "form", "auto")
+        )
+        tree = Field()
+        if "json" in formats:
+            tree.absorb(self._groups["fields"])
+            self._set("max_values", "values", 1024)
+        form = self._groups.get("form", Field()) if "form" in formats else Field()
+        for name, inner in form.keys.items():  # Each was noted as an array of strings.
+            tree.keys.setdefault(name, Field()).absorb(inner.item or Field())
+        if form.other is not None:
+            tree.other = (tree.other or Field()).absorb(form.other.item or Field())
+        self._bound_the_rest([tree], _OF_JSON)
+        if "form" in formats:  # Otherwise we know nothing of the files that a form may bring.
+            self._arguments["max_part_bytes"] = self._arguments["max_string_bytes"]
+        rules = self._rules("fields", tree)
+        for name, inner in form.keys.items():
+            if (repeats := self._seen(inner.measure("array"), "container", name)).size > 1:
+                given = options_of(rules.get(format_path((name,)), Rule()))
+                most = self._cap("fields", "max_count", (name,), repeats)
+                rules[format_path((name,))] = Rule(**given, max_count=most)
+        self._arguments["fields"] = rules
 
     def _formats(self) -> set[str]:
         """Leaving out one that a single client has used, seldom."""
@@ -192,8 +221,7 @@ class _Route:
             measures = [inner.sizes.get(kind) for inner in fields for kind in kinds]
             unplaced = self._whole.sizes.get(f"unplaced {overall}")
             seen = self._seen(_joined([*measures, unplaced]), overall, "any other field")
-            of_all = self._seen(self._whole.sizes.get(overall, Measure()))
-            least = min(of_all.cap(), KIB) if overall == "string" else _SMALLEST_CAP
+            least = KIB if overall == "string" else _SMALLEST_CAP
             self._for_the_rest[overall] = in_force = self._in_force.get(setting, UNLIMITED)
             self._bound[overall] = min(seen.cap(least, in_force), self._max_body)
             self._arguments[setting] = _written(setting, self._bound[overall])
@@ -233,8 +261,8 @@ class _Route:
         strings = _joined(inner.sizes.get("string") for inner in tree.walk())
         seen = self._seen(strings, place="the query")
         self._comment("query", "*", seen.described("bytes"))
-        rest = Rule(max_bytes=_written("max_bytes", seen.cap()))
-        return {"*": rest} | self._flat("query", tree, seen.cap())
+        most = seen.cap(_UNSEEN_IN_A_QUERY)
+        return {"*": Rule(max_bytes=_written("max_bytes", most))} | self._flat("query", tree, most)
 
     def _flat(self, group: str, tree: Field, bound: int) -> dict[str, Rule]:
         rules = {}

@@ -1,16 +1,24 @@
-"""Reading one request into a route's sizes. It is parsed as an app would, and then let go."""
+"""Reading one request into a route's sizes."""
 
-import json
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
 
 from limits_middleware.learn.tree import MOST_KEYS, Field, RouteSizes, looks_like_a_name
+from limits_middleware.learn.walking import (
+    JsonWalk,
+    Steps,
+    lines_of,
+    multipart_fields,
+    urlencoded_fields,
+)
 from limits_middleware.policy.compiled import Route
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.paths import format_path
-from limits_middleware.scan.formats.part_headers import read_boundary, read_part
+from limits_middleware.rules.table import DEPTH, KEY, NUMBER, VALUES
 from limits_middleware.scan.headers import URLENCODED, BodyHeaders
 
 _LEARNED_SETTINGS = (
@@ -18,7 +26,7 @@ _LEARNED_SETTINGS = (
     *("max_string_bytes", "max_container_items", "max_part_bytes"),
 )
 _DEEPEST_PATH = 16
-_MOST_PAIRS = 100_000
+_MOST_CALLS, _LONGEST_CALL_NAME = 10_000, 200
 _LINES = (b"ndjson", b"jsonl", b"json-seq")
 _LOOSE_LABELS = (b"", b"text/plain", URLENCODED)
 _OPENS_LIKE_JSON = re.compile(rb"\s*[\[{]")
@@ -35,18 +43,6 @@ class Sample(NamedTuple):
     in_force: Route
 
 
-class _Text(int):
-    """Stands for a string of this many bytes."""
-
-
-class _Number(int):
-    """Stands for a number of this many characters."""
-
-    @classmethod
-    def of(cls, written: str) -> "_Number":
-        return cls(len(written))
-
-
 class Measuring:
     """``room`` is how many more paths may be added. What finds none is noted as "unplaced"."""
 
@@ -54,29 +50,25 @@ class Measuring:
         self._route, self.room = route, room
         self._largest: dict[tuple[Field, str], int] = {}
         self._visited: dict[Field, None] = {route.whole: None}
-        self._values = self._depth = self._key = self._number = 0
+        self._values = 0
 
     def take(self, sample: Sample, body: bytes | None) -> None:
         whole = self._route.whole
         if whole.samples < 3 or whole.samples % 100 == 0:
             self._route.caps = _caps_of(sample.in_force)
         if sample.query:
-            self._note_pairs("query", _pairs(sample.query))
+            self._note_pairs("query", urlencoded_fields(sample.query))
         if sample.size:
             try:
                 format = (
                     "unread" if body is None else self._read(body, sample.headers, sample.in_force)
                 )
-            except (ValueError, RecursionError):
+            except ValueError:
                 format = "raw"
             self._note(whole, "body", sample.size)
             self._note(whole, format, sample.size)
-        shape = ("values", "depth", "key", "number")
-        for kind, size in zip(
-            shape, (self._values, self._depth, self._key, self._number), strict=True
-        ):
-            if size:
-                self._note(whole, kind, size)
+        if self._values:
+            self._note(whole, "values", self._values)
         for (field, kind), size in self._largest.items():
             field.measure(kind).add(size, sample.client)
         for field in self._visited:
@@ -88,74 +80,73 @@ class Measuring:
     def _read(self, body: bytes, headers: BodyHeaders, route: Route) -> str:
         """Returns the body's format."""
         if headers.names_a_boundary:
-            self._note_pairs("form", _parts(body, headers))
+            self._note_pairs("form", multipart_fields(body, headers.types[0]))
             return "form"
+        start = len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0
         if any(word in headers.media_type for word in _LINES):
-            lines = [*filter(bytes.strip, body.splitlines())]
-            for line in lines:
-                self._walk(_parsed(line), self._group("fields"))
-            self._note(self._route.whole, "line", max(map(len, lines)))
+            for line_start, end in lines_of(body):
+                self._note_json(JsonWalk(body, max(line_start, start), end), self._in_fields)
+                self._note(self._route.whole, "line", end - line_start)
             return "jsonl"
         if headers.is_form and not _OPENS_LIKE_JSON.match(body):
-            self._note_pairs("form", _pairs(body))
+            self._note_pairs("form", urlencoded_fields(body))
             return "form"
-        is_json = route.settings.format == "json"
+        is_json = route.settings.format == "json" or bool(route.rules.get("fields"))
         # An upload may happen to be JSON. curl and browsers label JSON as a form or as text.
         is_mislabelled = headers.media_type in _LOOSE_LABELS and _OPENS_LIKE_JSON.match(body)
         if not (is_json or is_mislabelled or headers.media_type.endswith(b"json")):
             return "raw"
-        document = _parsed(body)
-        calls = document if isinstance(document, list) else [document]
-        if (
-            is_json
-            or not calls
-            or not all(isinstance(call, dict) and "jsonrpc" in call for call in calls)
-        ):
-            self._walk(document, self._group("fields"))
-            return "json"
-        for call in calls:
-            self._note_call(call)
-        return "jsonrpc"
+        calls = None if is_json or b'"jsonrpc"' not in body else _calls_in(body, start)
+        self._note_json(
+            JsonWalk(body, start), partial(self._in_call, calls) if calls else self._in_fields
+        )
+        return "jsonrpc" if calls else "json"
 
-    def _note_call(self, call: dict[str, Any]) -> None:
-        group, name, params = "methods", call.get("method"), call.pop("params", None)
-        if name == "tools/call" and isinstance(params, dict):
-            call["params"] = params
-            group, name, params = "tools", params.get("name"), params.pop("arguments", None)
-        self._walk(call, None, 1)
-        self._walk(params, self._member(self._group(group), str(name)), 3)
+    def _note_json(self, walk: JsonWalk, find: Callable[[Steps], Field | None]) -> None:
+        for path, kind, size, _, _ in walk:
+            field = find(path)
+            if kind:
+                self._note_size(field, kind, size)
+        self._values += walk.tally[VALUES]
+        for kind, slot in (("depth", DEPTH), ("key", KEY), ("number", NUMBER)):
+            if walk.tally[slot]:
+                self._note(self._route.whole, kind, walk.tally[slot])
 
-    def _note_pairs(self, group: str, pairs: Iterable[tuple[str, int]]) -> None:
+    def _in_fields(self, path: Steps) -> Field | None:
+        return self._below(self._group("fields"), path)
+
+    def _in_call(self, calls: Mapping[Steps, tuple[str, str]], path: Steps) -> Field | None:
+        call = path[:1] if path and isinstance(path[0], int) else ()
+        group, name = calls.get(call, ("", ""))
+        arguments = (*call, b"params", b"arguments") if group == "tools" else (*call, b"params")
+        if not group or path[: len(arguments)] != arguments:
+            return None
+        return self._below(self._member(self._group(group), name), path[len(arguments) :])
+
+    def _below(self, field: Field | None, path: Steps) -> Field | None:
+        if len(path) > _DEEPEST_PATH:
+            return None
+        for step in path:
+            if isinstance(step, int):
+                field = self._item(field)
+            else:
+                field = self._member(field, step.decode(errors="replace"))
+        return field
+
+    def _note_pairs(self, group: str, pairs: Iterable[tuple[bytes, int]]) -> None:
         """Each name is noted as an array of strings, since it may be repeated."""
-        by_name: dict[str, list[_Text]] = {}
+        tree, repeats = self._group(group), Counter[Field | None]()
         for name, size in pairs:
-            by_name.setdefault(name, []).append(_Text(size))
-        self._walk(by_name, self._group(group))
+            self._note(self._route.whole, "key", len(name))
+            repeats[field := self._member(tree, name.decode(errors="replace"))] += 1
+            self._note_size(self._item(field), "string", size)
+        for field, count in repeats.items():
+            self._note_size(field, "array", count)
+        self._note_size(tree, "object", len(repeats))
 
     def _group(self, name: str) -> Field:
         self._visited[tree := self._route.groups.setdefault(name, Field())] = None
         return tree
-
-    def _walk(self, value: Any, field: Field | None, depth: int = 0) -> None:
-        self._values += 1
-        if (kind := type(value)) is _Number:
-            self._number = max(self._number, int(value))
-        elif kind is str:
-            self._note_size(field, "string", _utf8_size(value))
-        elif kind is _Text:
-            self._note_size(field, "string", int(value))
-        elif kind is list or kind is dict:
-            self._note_size(field, "array" if kind is list else "object", len(value))
-            self._depth = max(self._depth, depth + 1)
-            parent = field if depth < _DEEPEST_PATH else None
-            if kind is list:
-                item = self._item(parent) if value else None
-                for inner in value:
-                    self._walk(inner, item, depth + 1)
-            else:
-                for key, inner in value.items():
-                    self._key = max(self._key, _utf8_size(key))
-                    self._walk(inner, self._member(parent, key), depth + 1)
 
     def _item(self, parent: Field | None) -> Field | None:
         if parent is None:
@@ -208,29 +199,21 @@ def _caps_of(route: Route) -> dict[str, int]:
     }
 
 
-def _parsed(text: bytes) -> Any:
-    return json.loads(text, parse_int=_Number.of, parse_float=_Number.of)
-
-
-def _utf8_size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
-
-
-def _pairs(encoded: bytes) -> list[tuple[str, int]]:
-    # As Latin-1, each byte is one character.
-    # A piece without = is not a name: it may be a token, or any text that curl labelled a form.
-    text = re.sub(r"(?<![^&])(?=[^=&]++(?:&|\Z))", "=", encoded.decode("latin-1"))
-    pairs = parse_qsl(text, keep_blank_values=True, encoding="latin-1", max_num_fields=_MOST_PAIRS)
-    return [(name.encode("latin-1").decode(errors="replace"), len(value)) for name, value in pairs]
-
-
-def _parts(body: bytes, headers: BodyHeaders) -> list[tuple[str, int]]:
-    if not (boundary := read_boundary(headers.types[0])):
-        raise ValueError("no boundary")
-    sizes = []
-    for piece in body.split(b"--" + boundary.text, _MOST_PAIRS)[1:-1]:
-        end = piece.index(b"\r\n\r\n")
-        if (part := read_part(piece[2 : end + 2])) is None:
-            raise ValueError("a part has no plain name")
-        sizes.append((part.name.decode(errors="replace"), max(len(piece) - end - 6, 0)))
-    return sizes
+def _calls_in(body: bytes, start: int) -> dict[Steps, tuple[str, str]] | None:
+    """By its path, each call's group of rules and its name. None if the body is not JSON-RPC."""
+    calls: dict[Steps, tuple[str, str]] = {}
+    seen: dict[Steps, bytes] = {}
+    for path, kind, _, first, end in JsonWalk(body, start):
+        call = path[:1] if path and isinstance(path[0], int) else ()
+        if (inside := path[len(call) :]) in ((b"jsonrpc",), (b"method",), (b"params", b"name")):
+            seen[inside] = body[first + 1 : min(end - 1, first + _LONGEST_CALL_NAME)]
+        elif not inside and (path or kind != "array"):  # A call ends here.
+            if (b"jsonrpc",) not in seen or len(calls) >= _MOST_CALLS:
+                return None
+            is_tool = seen.get((b"method",), b"").replace(b"\\", b"") == b"tools/call"
+            name = seen.get((b"params", b"name") if is_tool else (b"method",), b"")
+            calls[call], seen = (
+                ("tools" if is_tool else "methods", name.decode(errors="replace")),
+                {},
+            )
+    return calls

@@ -14,9 +14,9 @@ from threading import Condition, Thread
 from time import monotonic, thread_time
 
 from limits_middleware.learn.folder import OwnFile
+from limits_middleware.learn.learning import ENOUGH
 from limits_middleware.learn.measuring import Measuring, Sample
-from limits_middleware.learn.tree import RECURRENCE, RouteSizes
-from limits_middleware.scan.census import Census
+from limits_middleware.learn.tree import RouteSizes
 
 _CPU_SHARE, _CPU_SAVED_UP = 0.005, 0.75  # of the time that passes; seconds
 _COPYING = 50e-6  # seconds that a sample costs the event loop
@@ -53,11 +53,12 @@ class Recorder:
         most_paths: int,
         known: Callable[[], Iterable[str]],
         failed: Callable[[], None],
+        tell: Callable[[str], None],
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         OwnFile(folder).close()  # a folder that we can't use is an error now, not later
         self._folder, self._known, self._failed = folder.absolute(), known, failed
-        self._memory, self._free, self._most_paths = memory, memory, most_paths
+        self._free, self._most_paths, self._tell = memory, most_paths, tell
         self._ordinary, self._telling = _Allowance(), _Allowance()
         self._seen: dict[str, tuple[int, int]] = {}  # the samples and the largest body, by route
         self._queue: deque[Sample] = deque()
@@ -125,7 +126,7 @@ class Recorder:
                     due = due or monotonic() + pause
                 if due is not None and (is_last or monotonic() >= due):
                     due, start = None, thread_time()
-                    self._save(file)
+                    file.write(file.routes)
                     pause = max(_SAVE_AFTER, (thread_time() - start) / _CPU_SHARE)
             except Exception:
                 self._failed()
@@ -148,7 +149,9 @@ class Recorder:
     def _look_at(self, sample: Sample, routes: dict[str, RouteSizes]) -> bool:
         payer, start, name = self._payer(sample.route, sample.size), thread_time(), sample.route
         room = self._most_paths - self._all_paths
-        if not payer.is_left(_OVERDRAFT) or (name not in routes and room <= 0):
+        if not payer.is_left(_OVERDRAFT):
+            return False
+        if name not in routes and room <= 0 and (room := self._make_room(routes)) <= 0:
             return False
         route, paths = routes.setdefault(name, RouteSizes()), self._paths.get(name, 0)
         samples, largest = self._seen.get(name, (0, 0))
@@ -166,20 +169,19 @@ class Recorder:
             payer.spend(thread_time() - start)
         return True
 
-    def _body_of(self, sample: Sample) -> bytes | None:
-        """None if parsing it would take more memory than we have."""
-        if sample.chunks is None:
-            return None
-        size = sum(map(len, sample.chunks))
-        if size * 100 > self._memory:  # no parse takes a hundred times its text
-            census = Census()
-            for chunk in sample.chunks if not sample.headers.names_a_boundary else ():
-                census.feed(chunk)
-            if 3 * size + census.cost() > self._free:
-                return None
-        return b"".join(sample.chunks)
+    def _make_room(self, routes: dict[str, RouteSizes]) -> int:
+        """Forget the routes that are too seldom seen to learn from, and return the room left."""
+        known = set(self._known())
+        for name in [n for n, r in routes.items() if r.whole.samples < ENOUGH and n not in known]:
+            del routes[name]
+            self._seen.pop(name, None)
+            self._all_paths -= self._paths.pop(name, 0)
+        if self._all_paths >= self._most_paths:
+            self._tell("recording has met MAX_RECORDED_PATHS, so it leaves new routes out")
+        return self._most_paths - self._all_paths
 
-    def _save(self, file: OwnFile) -> None:
-        """A route that the app didn't list is like a key: it is written once it has recurred."""
-        known, routes = set(self._known()), file.routes.items()
-        file.write({n: r for n, r in routes if n in known or r.whole.samples >= RECURRENCE})
+    def _body_of(self, sample: Sample) -> bytes | None:
+        """None if there is no room to join its chunks."""
+        if sample.chunks is None or sum(map(len, sample.chunks)) > self._free:
+            return None
+        return b"".join(sample.chunks)

@@ -1,8 +1,6 @@
 """For ``record=``: a layer around the app, which copies some of the requests that it accepts."""
 
-import re
 from collections.abc import Awaitable
-from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,10 +8,10 @@ from typing import TYPE_CHECKING
 from anyio import to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.frameworks.routes import served_by
+from limits_middleware.frameworks.naming import guessed_name
 from limits_middleware.learn.measuring import Sample
 from limits_middleware.learn.recorder import Recorder
-from limits_middleware.policy.matching import Match, Router
+from limits_middleware.learn.tree import RECURRENCE
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.scan.headers import BodyHeaders, parse_length
@@ -22,8 +20,7 @@ if TYPE_CHECKING:
     from limits_middleware.asgi.gate import Gate
     from limits_middleware.asgi.ticket import Ticket
 
-_WORD = re.compile(r"[A-Za-z_.-]{1,32}|v\d{1,2}[a-z]{0,8}\d?")
-_MOST_SEGMENTS = 12
+_MOST_STRANGERS = 10_000
 
 
 async def save_sizes(app: ASGIApp) -> None:
@@ -33,41 +30,26 @@ async def save_sizes(app: ASGIApp) -> None:
 
 class Recording:
     def __init__(self, app: ASGIApp, gate: "Gate", folder: Path) -> None:
-        self.app, self._gate = app, gate
+        self.app, self._gate, self.folder = app, gate, folder
+        self._times_seen: dict[str, int] = {}
         try:
             self.recorder = Recorder(
                 folder,
                 gate.limits.RECORD_MEMORY,
                 gate.limits.MAX_RECORDED_PATHS,
-                lambda: self._templates,
+                lambda: [name for name in gate.names.known if not name.startswith("WS ")],
                 lambda: gate.observer.hook_failed("recording"),
+                lambda line: gate.observer.log.write(("recording",), line),
             )
         except OSError as error:
             raise PolicyError(
                 f"record: can't write to {folder}: {error.strerror or error}."
             ) from None
 
-    @cached_property
-    def _templates(self) -> dict[str, Match]:
-        """The app's routes. They are read at the first request, when it has them all."""
-        routes = [s for s in served_by(self.app) if not s.is_mount and s.methods != ("WS",)]
-        names = [
-            f"{method} {served.match.path}"
-            for served in routes
-            for method in served.methods or ("GET", "POST", "PUT", "PATCH", "DELETE")
-            if method != "HEAD" or "GET" not in served.methods
-        ]
-        return {name: Match.parse(name) for name in names}
-
-    @cached_property
-    def _router(self) -> Router[str]:
-        return Router([(match, name) for name, match in self._templates.items()], "")
-
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "http":
             ticket: Ticket = scope["limits"]
-            method, path = scope["method"], self._gate.path_of(scope)
-            route = self._router.literal.get((method, path)) or self._template(method, path, ticket)
+            route = self._gate.name_of(scope) or self._recurring(scope, ticket)
             size = ticket.verdict.size if ticket.route.holds else _most_declared(scope)
             if route and self.recorder.wants(route, size):
                 return _Copy(self.recorder, route, ticket, scope, receive, send).run(self.app)
@@ -80,18 +62,13 @@ class Recording:
             await save_sizes(self)
         await send(message)
 
-    def _template(self, method: str, path: str, ticket: "Ticket") -> str:
-        """The app's own, else the policy's, else the path with what looks like an id taken out."""
-        if template := self._router.find(method, path):
-            return template
-        if method not in ("GET", "POST", "PUT", "PATCH", "DELETE", "QUERY"):
-            return ""
-        for match in ticket.route.matches:
-            if match.fits(path) and ":path}" not in match.path:
-                return f"{method} {match.path}"
-        segments = [*filter(None, path.split("/", _MOST_SEGMENTS))]
-        words = (s if _WORD.fullmatch(s) else f"{{p{n}}}" for n, s in enumerate(segments, 1))
-        return f"{method} /{'/'.join(words)}" if len(segments) < _MOST_SEGMENTS else ""
+    def _recurring(self, scope: Scope, ticket: "Ticket") -> str:
+        """A route that the app doesn't show is like a key: it counts once it has recurred."""
+        name = guessed_name(scope["method"], self._gate.path_of(scope), ticket.route.matches)
+        times = self._times_seen[name] = self._times_seen.pop(name, 0) + 1
+        if len(self._times_seen) > _MOST_STRANGERS:
+            del self._times_seen[next(iter(self._times_seen))]
+        return name if times >= RECURRENCE else ""
 
 
 def _most_declared(scope: Scope) -> int:

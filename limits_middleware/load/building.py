@@ -136,6 +136,7 @@ class Builder:
         levels, values = {"tools": (3, 8), "methods": (2, 6)}.get(
             self.format.rule_group or "", (1, 2)
         )
+        values += _count_values(self._around("") or {}) - 1
         builders: dict[str, Callable[[int], Iterable[Scenario]]] = {
             "max_body": lambda n: [
                 self._padded(root, n, padding) for root in (self._given(), b"{}", b"[]")
@@ -224,6 +225,11 @@ class Builder:
         else:
             return replace(self.base, body=document)
         return replace(self.base, body=(document, b',"jsonrpc":"2.0","id":1}'))
+
+
+def _count_values(document: object) -> int:
+    inside = [*document.values()] if isinstance(document, dict) else document
+    return 1 + (sum(map(_count_values, inside)) if isinstance(inside, list) else 0)
 
 
 def _is_a_file(value: object) -> bool:

@@ -123,8 +123,10 @@ def test_a_recursive_union_is_stopped_once_its_tries_multiply():
     client, leaf = serving(And | Or), {"field": "a"}
     assert client.post("/", json=nested(6, leaf)).status_code == 200
     assert client.post("/", json=nested(30, leaf)).json()["limit"] == "MAX_UNION_TRIES"
-    in_a_form = serving(Annotated[Json[And | Or], Form()])
-    answers = (in_a_form.post("/", data={"v": json.dumps(nested(n, leaf))}) for n in (6, 30))
+    wide = nested(6, {"op": "or", "args": [leaf] * 50})
+    assert serving(And | Or, policy=Policy(max_values=9000)).post("/", json=wide).status_code == 422
+    in_a_form = serving(model(Json[And | Or]), Form())
+    answers = (in_a_form.post("/", data={"a": json.dumps(nested(n, leaf))}) for n in (6, 30))
     assert [answer.status_code for answer in answers] == [200, 422]
 
 

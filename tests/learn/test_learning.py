@@ -5,7 +5,10 @@ import json
 import random
 import re
 import time
+import tracemalloc
 from contextlib import asynccontextmanager
+from itertools import islice, product
+from string import ascii_lowercase
 
 import httpx
 import pytest
@@ -274,7 +277,7 @@ async def test_its_files_and_memory_are_bounded(recorded, folder, learn):
         for number in range(300):
             await post({f"a{number // 3}": {f"b{n}": {"c": "x" * 500} for n in range(20)}})
         for client in (1, 2):
-            await post(dumps([[]] * 99_000), "/api/users/1/notes", client)
+            await post(dumps([[]] * 150_000), "/api/users/1/notes", client)
     saved = (folder / "sizes-1.json").read_text()
     assert saved.count('"samples"') <= 110
     assert "unread" in json.loads(saved)["routes"]["POST /api/users/{name}/notes"]["whole"]["sizes"]
@@ -282,10 +285,10 @@ async def test_its_files_and_memory_are_bounded(recorded, folder, learn):
 
 
 async def test_it_samples_but_looks_at_the_largest_body(recorded, learn, monkeypatch):
-    monkeypatch.setattr("limits_middleware.learn.recorder._CPU_SAVED_UP", 0.02)
+    monkeypatch.setattr("limits_middleware.learn.recorder._CPU_SAVED_UP", 0.2)
     async with recorded() as post:
         for _ in range(1000):
-            await post({"rows": [0] * 500})
+            await post({"rows": [0] * 900})
         for client, size in ((1, 80_000), (2, 99_000)):
             await post({"text": "x" * size}, client=client)
     policy, written = learn()
@@ -301,6 +304,43 @@ async def test_an_app_without_routes_has_ids_taken_out_of_its_paths(folder, lear
         await call(app, b"{}", request=f"POST /{'x' * (number % 20 + 1)}")
     app.app.recorder.close()
     assert [route.match for route in learn()[0].routes] == ["POST /v1/users/{p3}"]
+
+
+async def test_one_off_paths_do_not_crowd_out_a_route_and_audit_reads_the_recording(
+    folder, learn, capsys
+):
+    app = LimitsMiddleware(Spy(), Policy(mode="report"), record=folder)
+    for name in map("".join, islice(product(ascii_lowercase, repeat=3), 5000)):
+        await call(app, b'{"a": "x"}', request=f"POST /{name}")
+    for _ in range(100):
+        await call(app, b'{"a": "x"}', request="POST /orders?_sort=id")
+    app.app.recorder.close()
+    policy, _ = learn()
+    assert [route.match for route in policy.routes] == ["POST /orders"]
+    assert admits(policy, {}, f"/orders?_next={'x' * 300}"), "what was never seen has room"
+    assert main(["audit", str(folder.with_name("limits.toml")), str(folder)]) == 0
+    assert "2 of 2 fields" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("body", "label", "size"),
+    [
+        (b"a=" + b"%D0%B0" * 500_000, "application/x-www-form-urlencoded", 1_000_000),
+        (dumps({"a": "é" * 9000, "b": ["xy"] * 20_000}), "application/json", 18_000),
+    ],
+    ids=["a form", "JSON"],
+)
+async def test_a_body_is_measured_without_being_parsed(folder, body, label, size):
+    app = LimitsMiddleware(service(), Policy(mode="report"), record=folder)
+    await call(app, b"{}", request="POST /api/search")
+    tracemalloc.start()
+    await call(app, body, request="POST /api/search", headers={"content-type": label})
+    app.app.recorder.close()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    whole = json.loads((folder / "sizes-1.json").read_text())["routes"]["POST /api/search"]["whole"]
+    assert whole["sizes"]["string"]["bins"] == [[1, size]]
+    assert peak < 3 * len(body) + 300_000
 
 
 def test_workers_share_a_folder(tmp_path, folder, learn):

@@ -30,7 +30,9 @@ class Coverage:
 def coverage_of(policy: CompiledPolicy, operations: Sequence[Operation]) -> Coverage:
     coverage = Coverage()
     for operation in operations:
-        routes = (policy.router.find_template(operation.method, p) for p in operation.paths)
+        routes = (
+            policy.router.find_template(operation.method or "POST", p) for p in operation.paths
+        )
         route = max(routes, key=lambda route: route is not policy.default)
         plan, verdicts = route.plan, dict[str, bool]()
         formats, body = body_of([operation])
