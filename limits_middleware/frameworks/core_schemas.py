@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from limits_middleware.policy.schemas.declared import BUILDS, OCCURRENCES, TRANSFORMED, Occurrence
-from limits_middleware.rules.rule import SCHEMA_KEYWORD, Rule
+from limits_middleware.rules.rule import SCHEMA_KEYWORD, Rule, rule_in_schema
 
 Core: TypeAlias = dict[str, Any]
 
-SAME_VALUE = ("default", "nullable", "custom-error", "definitions", "function-after")
+_FIELDS = ("model-field", "typed-dict-field", "dataclass-field")
+SAME_VALUE = ("default", "nullable", "custom-error", "definitions", "function-after", *_FIELDS)
 TRANSFORMS = ("function-before", "function-wrap")
 MODELS = ("model-fields", "typed-dict", "dataclass-args")
 LISTS = ("list", "set", "frozenset", "generator", "tuple")
@@ -28,8 +29,18 @@ _COPIED_DEFAULT = 4  # A default that is copied or made takes as long as this ma
 
 def rules_on(core: Core) -> list[Rule]:
     """pydantic keeps the hook of each annotation that has one, and a Rule has."""
-    hooks = (core.get("metadata") or {}).get("pydantic_js_annotation_functions", ())
-    return [rule for hook in hooks if isinstance(rule := getattr(hook, "__self__", None), Rule)]
+    metadata = core.get("metadata") or {}
+    hooks = metadata.get("pydantic_js_annotation_functions", ())
+    rules = [rule for hook in hooks if isinstance(rule := getattr(hook, "__self__", None), Rule)]
+    if isinstance(extra := metadata.get("pydantic_js_extra"), dict) and SCHEMA_KEYWORD in extra:
+        rules.append(rule_in_schema(extra[SCHEMA_KEYWORD]))
+    return rules
+
+
+def _skipped(core: Core) -> Core | None:
+    """The type that SkipValidation or a PlainValidator stands in for. Its Rules still count."""
+    is_stand_in = core["type"] in ("any", "function-plain")
+    return core.get("serialization", {}).get("schema") if is_stand_in else None
 
 
 def with_parts(core: Core, change: Callable[[Core], Core]) -> Core:
@@ -57,9 +68,18 @@ def parts_of(core: Core) -> list[Core]:
 
 def all_in(core: Core) -> Iterator[Core]:
     """It and every schema inside it, without following references."""
-    yield core
-    for part in parts_of(core):
-        yield from all_in(part)
+    return reached_from([core], {})
+
+
+def reached_from(pending: list[Core], by_reference: Mapping[str, Core]) -> Iterator[Core]:
+    """These schemas and all that they lead to, each once."""
+    seen = set()
+    for core in pending:  # It grows.
+        if id(core) not in seen:
+            seen.add(id(core))
+            yield core
+            target = by_reference.get(core.get("schema_ref", ""))
+            pending += [target] if target else parts_of(core)
 
 
 def fields_of(core: Core) -> Iterable[tuple[str, Core]]:
@@ -72,9 +92,20 @@ def is_json_of_text(core: Core) -> bool:
     return bool(core["type"] == "json" and core.get("schema", {}).get("type") == "str")
 
 
+def is_a_file(core: Core) -> bool:
+    return "UploadFile" in getattr(core.get("function", {}).get("function"), "__qualname__", "")
+
+
 def model_bytes(core: Core) -> int:
     """About what an instance takes, beyond the values in it."""
     return _INSTANCE_BYTES + _FIELD_BYTES * len(core["fields"])
+
+
+def defaults_in(core: Core) -> int:
+    """How many defaults a model may fill in."""
+    schemas = (field["schema"] for _, field in fields_of(core))
+    defaults = (schema.get("default", []) for schema in schemas if schema["type"] == "default")
+    return sum(1 if isinstance(d, str | int | float | None) else _COPIED_DEFAULT for d in defaults)
 
 
 def ways_to(name: str, field: Core, config: Mapping[str, Any]) -> list[Any]:
@@ -102,11 +133,17 @@ class Describer:
 
     def describe(self, core: Core) -> dict[str, Any]:
         inside = [*all_in(core)]
+        for part in inside:  # It grows.
+            inside += all_in(skipped) if (skipped := _skipped(part)) else ()
         self._by_reference = {part["ref"]: part for part in inside if "ref" in part}
         self._names: dict[str, str] = {}
         for part in inside:
             if rules := rules_on(part):
                 self.occurrences.setdefault(id(part), [*map(Occurrence, rules)])
+        # A model's own __init__ validates by itself, so only the scanner can check inside it.
+        for part in reached_from([p for p in inside if p.get("custom_init")], self._by_reference):
+            for occurrence in self.occurrences.get(id(part), ()):
+                occurrence.needs_scanner = True
         return self._schema(core, {})
 
     def _schema(self, core: Core | None, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,6 +168,8 @@ class Describer:
         if kind in ("json-or-python", "lax-or-strict", "chain"):
             first = core.get("json_schema") or core.get("lax_schema") or core["steps"][0]
             return self._schema(first, config)
+        if skipped := _skipped(core):
+            return {"anyOf": [self._schema(skipped, config), {TRANSFORMED: True}]}
         if kind == "definition-ref":
             return self._reference(core["schema_ref"], config)
         if kind in MODELS:
@@ -148,14 +187,11 @@ class Describer:
 
     def _model(self, core: Core, config: Mapping[str, Any]) -> dict[str, Any]:
         choices: dict[str, list[Any]] = {}
-        defaults, infos = 0, getattr(config.get("cls"), "model_fields", {})
+        defaults, infos = defaults_in(core), getattr(config.get("cls"), "model_fields", {})
         for name, field in fields_of(core):
-            schema = with_extra(self._schema(field["schema"], config), infos.get(name))
+            schema = with_extra(self._schema(field, config), infos.get(name))
             for first, *rest in ways_to(name, field, config):
                 choices.setdefault(str(first), []).append(_below(rest, schema))
-            if (inner := field["schema"])["type"] == "default":
-                is_plain = isinstance(inner.get("default", []), str | int | float | None)
-                defaults += 1 if is_plain else _COPIED_DEFAULT
         model = {
             "type": "object",
             "properties": {key: {"anyOf": schemas} for key, schemas in choices.items()},
@@ -186,7 +222,7 @@ class Describer:
             most = core.get("max_length", _LONGEST_UUID if kind == "uuid" else None)
             if core.get("strip_whitespace") or config.get("str_strip_whitespace"):
                 most = None
-        elif "UploadFile" in getattr(core.get("function", {}).get("function"), "__qualname__", ""):
+        elif is_a_file(core):
             return {"type": "string", "format": "binary"}
         else:
             return {}
@@ -197,7 +233,7 @@ class Describer:
 
 
 def with_extra(schema: dict[str, Any], field_info: Any) -> dict[str, Any]:
-    """A rule may also be written as ``json_schema_extra={"x-limits": ...}``."""
+    """For ``json_schema_extra={"x-limits": ...}``, which pydantic 2.9 keeps out of sight."""
     extra = getattr(field_info, "json_schema_extra", None)
     if isinstance(extra, dict) and SCHEMA_KEYWORD in extra:
         return {"anyOf": [schema], SCHEMA_KEYWORD: extra[SCHEMA_KEYWORD]}

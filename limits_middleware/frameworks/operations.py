@@ -5,6 +5,7 @@ parameters, every name of a field, and the Rules that FastAPI drops from a signa
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
@@ -52,23 +53,40 @@ def operations_of(app: object) -> list[Operation]:
     return found
 
 
+def dependants_of(route: Any) -> list[Any]:
+    """Its handler, and its dependencies at any depth."""
+    found = [route.dependant] if getattr(route, "dependant", None) else []
+    for dependant in found:  # It grows.
+        found += dependant.dependencies
+    return found
+
+
 def inputs_of(route: Any, describer: Describer) -> Iterator[Given]:
-    pending = [route.dependant] if getattr(route, "dependant", None) else []
-    for dependant in pending:  # It grows.
-        pending += dependant.dependencies
-        written = _rules_in_signature(dependant.call)
-        for place in _PLACES:
-            for model_field in getattr(dependant, f"{place}_params"):
-                yield _given(model_field, place, written.pop(model_field.name, []), describer)
-        for name in written:
-            raise PolicyError(f"a Rule can't be applied to {name!r}, which no client sends.")
+    for dependant in dependants_of(route):
+        yield from own_inputs_of(dependant, describer)
+
+
+def own_inputs_of(dependant: Any, describer: Describer) -> Iterator[Given]:
+    written = _rules_in_signature(dependant.call)
+    for place, model_field in parameters_of(dependant):
+        yield _given(model_field, place, written.pop(model_field.name, []), describer)
+    for name in written:
+        raise PolicyError(f"a Rule can't be applied to {name!r}, which no client sends.")
+
+
+def parameters_of(dependant: Any) -> Iterator[tuple[str, Any]]:
+    return ((place, field) for place in _PLACES for field in getattr(dependant, f"{place}_params"))
 
 
 def _given(model_field: Any, place: str, rules: list[Rule], describer: Describer) -> Given:
+    from pydantic import PydanticUserError
+
     if not hasattr(model_field, "_type_adapter"):
         raise PolicyError("rules can be read only from pydantic 2.9 or later.")
-    core = model_field._type_adapter.core_schema  # noqa: SLF001
-    if not isinstance(core, dict):  # It names a type that is not defined yet.
+    adapter = model_field._type_adapter  # noqa: SLF001
+    with suppress(PydanticUserError):
+        len(adapter.core_schema)  # This builds one that pydantic has put off.
+    if not isinstance(core := adapter.core_schema, dict):
         raise PolicyError(f"the type of {model_field.name!r} is not fully defined.")
     schema = with_extra(describer.describe(core), model_field.field_info)
     beside = [Occurrence(r) for r in rules if r not in model_field.field_info.metadata]
@@ -128,7 +146,21 @@ def _by_name(inputs: list[Given], describer: Describer, *, spreads_models: bool)
         fields = [*_fields_in(given.schema, describer)] if spreads_models else []
         for name, schema in fields or [(name, given.schema) for name in given.names]:
             choices.setdefault(name, []).append(schema)
-    return {name: {"anyOf": schemas} for name, schemas in choices.items()}
+    # Every parameter of one name gets the value, so the Rules of each hold for them all.
+    return {
+        name: {"anyOf": schemas, OCCURRENCES: found}
+        if len(schemas) > 1 and (found := [o for schema in schemas for o in _always_on(schema)])
+        else {"anyOf": schemas}
+        for name, schemas in choices.items()
+    }
+
+
+def _always_on(schema: dict[str, Any]) -> Iterator[Occurrence]:
+    """The Rules that are for the whole value, and not for one branch of a union."""
+    yield from schema.get(OCCURRENCES, ())
+    choices = [choice for choice in schema.get("anyOf", ()) if TRANSFORMED not in choice]
+    if len(choices) == 1:
+        yield from _always_on(choices[0])
 
 
 def _fields_in(schema: dict[str, Any], describer: Describer) -> Iterator[tuple[str, Any]]:

@@ -23,7 +23,9 @@ _ONLY_RULES = dict.fromkeys(("max_values", "max_depth", "max_watched_values", "m
 
 @dataclass
 class _Laid:
-    whole: Policy
+    settings: Policy
+    """The policy without its routes, and with our defaults."""
+    whole: Policy | None = None
     """All of it as one policy, for what has no request to ask the router about."""
     routes: dict[tuple[AppRoute | None, str, Route], Route] = field(default_factory=dict)
     """By the app's route, the method and the policy's own route."""
@@ -47,17 +49,27 @@ class Plans:
             self._laid.clear()
         return routes.pick(scope)
 
-    def whole(self, own: Policy) -> Policy:
+    def whole(self, own: Policy, *, afresh: bool = False) -> Policy:
         """Raises PolicyError for a mistake in any route."""
-        self._laid.pop(own, None)  # The app may have more routes by now.
-        return self.lay(own).whole
+        if afresh:  # The app may have more routes by now.
+            self._laid.pop(own, None)
+        if (laid := self._lay(own)).whole is None:
+            find = own.compiled.router.find_template
+            written = [
+                route.as_written(method, own, find(method or "POST", route.served.path))
+                for route in self.routes.all()
+                for method in route.served.named_methods or [""]
+            ]
+            merged = merge_routes([*filter(None, written)], own.routes)
+            laid.whole = Policy(merged, limits=own.given_limits, **laid.settings.settings)
+        return laid.whole
 
     def route(self, own: Policy, picked: AppRoute | None, method: str, path: str) -> Route:
-        laid, over = self.lay(own), own.compiled.router.find(method, path)
+        laid, over = self._lay(own), own.compiled.router.find(method, path)
         key = picked, picked.served.named_method(method) if picked else "", over
         if (route := laid.routes.get(key)) is None:
-            route = laid.routes[key] = _compile(laid.whole, own, *key)
-            self._checks[route] = _Checks(laid.whole.limits, over)
+            route = laid.routes[key] = _compile(laid.settings, own, *key)
+            self._checks[route] = _Checks(laid.settings.limits, over)
         return route
 
     def plan_for(self, route: Route, occurrence: Occurrence, is_typed: bool) -> Plan:
@@ -77,23 +89,15 @@ class Plans:
             checks.plans[key] = compile_route(given, _ONLY_RULES, checks.limits, 0).plan
         return checks.plans[key]
 
-    def lay(self, own: Policy) -> _Laid:
-        if own in self._laid:
-            return self._laid[own]
-        find = own.compiled.router.find_template
-        written = [
-            route.as_written(method, own, find(method or "POST", route.served.path))
-            for route in self.routes.all()
-            for method in route.served.named_methods or [""]
-        ]
-        merged = merge_routes([*filter(None, written)], own.routes)
-        whole = Policy(merged, limits=own.given_limits, **{**_DEFAULTS, **own.settings})
-        laid = self._laid[own] = _Laid(whole)
+    def _lay(self, own: Policy) -> _Laid:
+        if (laid := self._laid.get(own)) is None:
+            settings = Policy(limits=own.given_limits, **{**_DEFAULTS, **own.settings})
+            laid = self._laid[own] = _Laid(settings)
         return laid
 
 
 def _compile(
-    whole: Policy, own: Policy, picked: AppRoute | None, method: str, over: Route
+    shared: Policy, own: Policy, picked: AppRoute | None, method: str, over: Route
 ) -> Route:
     base = picked.as_written(method, own, over) if picked else None
     top = next((g for g, r in zip(own.routes, own.compiled.routes, strict=True) if r is over), None)
@@ -101,4 +105,4 @@ def _compile(
     is_within = picked is not None and any(map(picked.served.match.covers, over.matches))
     named = top if top and (base is None or is_within) else base
     given = laid_over(top, base, named.matches) if named else None
-    return compile_route(given, whole.settings, whole.limits, whole.compiled.process.max_drain)
+    return compile_route(given, shared.settings, shared.limits, shared.compiled.process.max_drain)

@@ -21,6 +21,7 @@ from limits_middleware.frameworks.errors import validation_error_handler
 from limits_middleware.frameworks.handler import limit_exceeded_handler
 from limits_middleware.frameworks.layers import layers, without_root
 from limits_middleware.frameworks.outermost import VISIT, Outermost, Visit
+from limits_middleware.frameworks.overrides import follow_overrides
 from limits_middleware.frameworks.plans import Plans
 from limits_middleware.frameworks.route_rules import AppRoute
 from limits_middleware.frameworks.routers import Routes
@@ -51,6 +52,7 @@ def protect(app: App, policy: Policy | None = None, **options: Any) -> App:
     if app.middleware_stack is not None or protection_of(app) is not None:
         raise RuntimeError("call protect() once, before the app starts.")
     check_arguments(policy, **options)
+    follow_overrides()
     protection = app.state.limits_protection = Protection(app, policy or Policy(), options)
     app.build_middleware_stack = partial(protection.build_stack, app.build_middleware_stack)  # type: ignore[method-assign]
     protection.publish(app, "")
@@ -98,7 +100,7 @@ class Protection:
 
     def in_force(self, own: Policy) -> Policy:
         """``own``, over the rules of the routes that the app has now."""
-        return self._plans.whole(own)
+        return self._plans.whole(own, afresh=True)
 
     @cached_property
     def guard(self) -> LimitsMiddleware:
@@ -153,7 +155,7 @@ class Protection:
         visit.picked, visit.root_path = picked, scope.get("root_path", "")
         ticket = self.guard.gate.open({**scope, VISIT: visit})
         if picked is None and not ticket.route.matches:  # A middleware may yet change the path.
-            routes = (ticket.route, *self._plans.lay(self.guard.policy).whole.compiled.routes)
+            routes = (ticket.route, *self._plans.whole(self.guard.policy).compiled.routes)
             ticket.route = max(routes, key=lambda route: route.settings.max_body)
         return ticket
 

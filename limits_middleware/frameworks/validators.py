@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Any
 
-from pydantic_core import SchemaValidator, ValidationError, core_schema
+from pydantic_core import PydanticCustomError, SchemaValidator, ValidationError, core_schema
 
 from limits_middleware.frameworks import late_checks
 from limits_middleware.frameworks.core_schemas import (
@@ -20,18 +20,17 @@ from limits_middleware.frameworks.core_schemas import (
     TRANSFORMS,
     Core,
     all_in,
+    defaults_in,
     fields_of,
     is_json_of_text,
-    parts_of,
     ways_to,
     with_parts,
 )
 from limits_middleware.frameworks.late_checks import Run
+from limits_middleware.frameworks.worst_case import MOST_ERRORS, WorstCase
 from limits_middleware.policy.schemas.declared import Occurrence
 from limits_middleware.refusal import LimitExceeded
 
-_MOST_ERRORS = 5000  # Each takes about a kilobyte,
-_LONGEST_KEY, _DEEPEST = 64, 16  # and has a copy of the keys above it.
 _UNKNOWN_KEYS_KEPT = 10
 
 
@@ -55,6 +54,7 @@ class GuardedAdapter:
         self._parts, self._model_bytes = [*all_in(self._core)], model_bytes
         self._kinds = {part["type"] for part in self._parts}
         self._has_checks = "json" in self._kinds or any(self._late.values())
+        self._worst = WorstCase(self._core)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.plain, name)
@@ -69,87 +69,35 @@ class GuardedAdapter:
         if (run := late_checks.current.get(None)) is None:
             return getattr(self.plain, method)(value, **options)
         try:
-            return self._validate_in(run, lambda one: getattr(one, method)(value, **options), value)
+            return self._validate_in(run, method, value, options)
         except late_checks.Refused as error:
             raise LimitExceeded(error.refusal) from None
 
-    def _validate_in(self, run: Run, validate_with: Callable[[Any], Any], value: Any) -> Any:
+    def _validate_in(self, run: Run, method: str, value: Any, options: dict[str, Any]) -> Any:
+        """Our copies reword a union's errors, so a small wrong value ends at the plain one."""
+        is_small = self._worst.has_few_errors(value)
+        *earlier, last = self._for_small_values if is_small else [self._quick]
+        for validator in earlier:
+            run.begin()
+            try:  # The app's own validators may change what they are given.
+                return getattr(validator, method)(_copied(value), **options)
+            except ValidationError as error:
+                run.raise_if_refused(error, self._pointer, value)
         run.begin()
-        is_small = self._is_small(value)
-        if is_small and not self._has_checks:
-            return validate_with(self._thorough)
         try:
-            return validate_with(self._quick)
+            return getattr(last, method)(value, **options)
         except ValidationError as error:
+            if not is_small and error.error_count() > MOST_ERRORS:
+                raise _too_many_errors(error.title) from None
             run.raise_if_refused(error, self._pointer, value)
-            if is_small:  # The checks change the wording of a union's errors.
-                run.begin()
-                validate_with(self._thorough)
             raise
 
-    def _is_small(self, value: Any) -> bool:
-        """Whether its errors would be few even if all of it were wrong."""
-        of_an_object, of_any, has_parsers = self._most_errors
-        room, level = _MOST_ERRORS, [value]
-        for _ in range(_DEEPEST):
-            below: list[Any] = []
-            for given in level:
-                if isinstance(given, dict | list):
-                    room -= of_an_object + len(given) * of_any
-                    if room < 0 or (isinstance(given, dict) and _has_long_key(given)):
-                        return False
-                    below += given.values() if isinstance(given, dict) else given
-                elif has_parsers and isinstance(given, str | bytes):
-                    room -= len(given) // 8 * of_an_object
-            if not (level := below):
-                return room >= 0
-        return False
-
     @cached_property
-    def _most_errors(self) -> tuple[int, int, bool]:
-        """For an object that lacks every key; for any other value; whether text may be parsed."""
-        tries = self._tries(self._core, {})
-        keys = max(
-            (len(part["fields"]) for part in self._parts if part["type"] in MODELS), default=1
-        )
-        return tries * max(keys, 1), tries, not self._kinds.isdisjoint(("json", *TRANSFORMS))
-
-    def _tries(self, core: Core, known: dict[str, int]) -> int:
-        """How many branches of unions may try one value, leaving out recursion."""
-        if (reference := core.get("schema_ref")) is not None:
-            if reference not in known:
-                known[reference] = 1
-                known[reference] = self._tries(self._by_reference[reference], known)
-            return known[reference]
-        parts = [core["schema"]] if core["type"] == "definitions" else parts_of(core)
-        tries = [self._tries(part, known) for part in parts]
-        return sum(tries) if core["type"] == "union" else max(tries, default=1)
-
-    @cached_property
-    def _by_reference(self) -> dict[str, Core]:
-        return {part["ref"]: part for part in self._parts if "ref" in part}
-
-    @cached_property
-    def _recursive_unions(self) -> set[int]:
-        """Those in which several branches lead back to the union, so that their tries multiply."""
-
-        def leads_to(union: Core, start: Core) -> bool:
-            pending, seen = [start], set()
-            for schema in pending:
-                for part in all_in(schema):
-                    if part is union:
-                        return True
-                    if (reference := part.get("schema_ref")) and reference not in seen:
-                        seen.add(reference)
-                        pending.append(self._by_reference[reference])
-            return False
-
-        unions = (part for part in self._parts if part["type"] == "union")
-        return {id(u) for u in unions if sum(leads_to(u, choice) for choice in parts_of(u)) > 1}
-
-    @cached_property
-    def _thorough(self) -> Any:
-        return self._build(self._counting(self._core)) if self._recursive_unions else self.plain
+    def _for_small_values(self) -> list[Any]:
+        """One that checks, one that shows the plain one to be quick enough, and the plain one."""
+        checking = [self._quick] if self._has_checks else []
+        counting = [self._build(self._counting(self._core))] if self._worst.forks else []
+        return [*checking, *counting, self.plain]
 
     @cached_property
     def _quick(self) -> SchemaValidator:
@@ -163,13 +111,13 @@ class GuardedAdapter:
         return self._counted(core, with_parts(core, self._counting))
 
     def _counted(self, original: Core, core: Core) -> Core:
-        if id(original) not in self._recursive_unions:
+        """Any other union is counted only to learn when the failures inside it are dropped."""
+        forks, place, is_union = self._worst.forks, id(original), original["type"] == "union"
+        if not forks or not (is_union or place in forks):
             return core
-        return _around(
-            core_schema.no_info_after_validator_function,
-            late_checks.union_passed,
-            _before(late_checks.union_tried, core),
-        )
+        at_a_fork = late_checks.union_tried if is_union else late_checks.model_tried
+        core = _before(partial(at_a_fork if place in forks else late_checks.tried, place), core)
+        return _after(partial(late_checks.passed, place), core)
 
     def _stopping(self, core: Core, above: Sequence[Occurrence], config: Mapping[str, Any]) -> Core:
         """A Rule is checked just before the value meets its type, so after any validator."""
@@ -188,6 +136,8 @@ class GuardedAdapter:
             copy = _failing_fast(
                 with_parts(core, partial(self._stopping, above=(), config=config)), config
             )
+        if kind in MODELS and "json" in self._kinds and (defaults := defaults_in(core)) > 1:
+            copy = _after(partial(late_checks.count_defaults, defaults), copy)
         for occurrence in rules:
             is_typed = kind not in ("any", "function-plain")
             copy = _before(partial(late_checks.check_rule, occurrence, is_typed), copy)
@@ -197,8 +147,15 @@ class GuardedAdapter:
 _CLASSES = ("model", "dataclass")
 
 
-def _has_long_key(given: dict[Any, Any]) -> bool:
-    return any(isinstance(key, str) and len(key) > _LONGEST_KEY for key in given)
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [*map(_copied, value)] if isinstance(value, list) else value
+
+
+def _too_many_errors(title: str) -> ValidationError:
+    error = PydanticCustomError(*late_checks.TOO_MANY_ERRORS)
+    return ValidationError.from_exception_data(title, [{"type": error, "input": None}])
 
 
 def _failing_fast(core: Core, config: Mapping[str, Any]) -> Core:
@@ -243,6 +200,10 @@ def _with_few_unknown_keys(known: set[Any], value: Any) -> Any:
 
 def _before(function: Callable[[Any], Any], core: Core) -> Core:
     return _around(core_schema.no_info_before_validator_function, function, core)
+
+
+def _after(function: Callable[[Any], Any], core: Core) -> Core:
+    return _around(core_schema.no_info_after_validator_function, function, core)
 
 
 def _around(make: Any, function: Callable[..., Any], core: Core) -> Core:

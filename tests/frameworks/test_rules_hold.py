@@ -29,7 +29,9 @@ from pydantic import (
     BeforeValidator,
     Field,
     Json,
+    PlainValidator,
     RootModel,
+    SkipValidation,
     WithJsonSchema,
     create_model,
     model_validator,
@@ -149,6 +151,15 @@ STYLES = {
     "a dataclass": in_json(Data),
     "a TypedDict": in_json(list[Typed], lambda t: [{"a": t}]),
     "a RootModel": in_json(RootModel[Sequence[Short]], lambda t: [t]),
+    "a model that is built late": in_json(model(Short, defer_build=True)),
+    "SkipValidation": in_json(model(SkipValidation[list[Short]]), lambda t: {"a": [t]}),
+    "PlainValidator": in_json(
+        model(Annotated[list[Short], PlainValidator(list)]), lambda t: {"a": [t]}
+    ),
+    "a union beside a model's own __init__": in_json(
+        list[Capped | Free | list[OwnInit]],
+        lambda t: [{"kind": "free", "text": LONG}, {"kind": "capped", "text": t}],
+    ),
     "Any": in_json(model(Annotated[Any, Rule(max_bytes=10)])),
 }
 
@@ -300,12 +311,81 @@ def test_the_tools_of_the_apps_mcp_server():
         (model(Annotated[int, Rule(max_items=1)]), ..., "a, which has no items"),
         (Short, Depends(lambda: ""), "'v', which no client sends"),
         (Annotated[bytes, Rule(max_pixels=1)], Body(), "the image in a body of raw bytes"),
+        (
+            model(Json[list[Annotated[str, Rule(max_total_bytes=9, pool="p")]]]),
+            ...,
+            "a map's keys or Json",
+        ),
     ],
 )
 def test_a_rule_that_cannot_be_enforced_stops_the_start(annotation, default, place):
     said = f"POST /: a Rule can't be applied to {place}"
     with pytest.raises(PolicyError, match=said), serving(annotation, default):
         pass
+
+
+def test_a_late_route_with_such_a_rule_breaks_no_other():
+    with serving(Short, Query()) as client:
+
+        @client.app.get("/late")
+        def late(v: Short = Header()): ...
+
+        assert client.post("/?v=a").status_code == 200
+        with pytest.raises(PolicyError, match="the header parameter"):
+            client.get("/late")
+
+
+Few = Annotated[int, Rule(clamp_max=10)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(tuple[Few, int], (1, 5000)), (Few | str, "100")], ids=["tuple", "union"]
+)
+def test_a_clamp_changes_no_value_that_it_is_not_for(kind, value):
+    client = serving(model(kind))
+    assert client.post("/", json={"a": value}).status_code == 200
+    assert client.got[0].a == value
+
+
+def test_the_rules_of_two_parameters_with_one_name_both_hold():
+    def wide(v: Annotated[UploadFile, Rule(max_bytes=1000)], n: Few): ...
+    def plain(n: int):
+        client.got.append(n)
+
+    dependencies = [Depends(wide), Depends(plain)]
+    client = serving(Annotated[UploadFile, Rule(max_bytes=10)], dependencies=dependencies)
+    answers = (client.post("/?n=99", files={"v": text.encode()}) for text in (FINE, LONG))
+    assert ([answer.status_code for answer in answers], client.got[0]) == ([200, 413], 10)
+
+
+def test_a_total_counts_a_value_once_however_many_branches_try_it():
+    texts = list[Annotated[str, Rule(max_total_bytes=10)]]
+    one, two = (create_model(name, a=(texts, ...), b=(Literal[name], ...)) for name in "xy")
+    client = serving(Annotated[one | two, BeforeValidator(dict)])
+    answers = (client.post("/", json={"a": ["abcdef"] * n, "b": "y"}) for n in (1, 2))
+    assert [answer.status_code for answer in answers] == [200, 413]
+
+
+def test_rules_hold_in_dependencies_while_some_are_overridden():
+    def keys(v: dict[Short, int]): ...
+    def original(): ...
+    def override(q: Short = Query("")): ...
+
+    client = serving(int, 0, dependencies=[Depends(keys), Depends(original)])
+    client.app.dependency_overrides[original] = override
+    answers = (
+        client.post(f"/?q={query}", json={key: 1})
+        for key, query in ((FINE, FINE), (LONG, FINE), (FINE, LONG))
+    )
+    assert [answer.status_code for answer in answers] == [200, 413, 413]
+
+
+def test_a_plan_that_streams_bodies_still_holds_one_that_has_a_clamp():
+    def guard(app, _):
+        return protect(app, policy_for=lambda scope: Policy(hold=False))
+
+    client = serving(model(Few), guard=guard)
+    assert (client.post("/", json={"a": 99}).status_code, client.got[0].a) == (200, 10)
 
 
 def made_up(rng, depth):

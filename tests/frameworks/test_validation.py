@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 import pytest
 from fastapi import Depends, Form, Request
-from pydantic import BaseModel, Field, Json, create_model
+from pydantic import BaseModel, BeforeValidator, Field, Json, create_model
+from typing_extensions import TypeAliasType
 
 from limits_middleware import Policy, Rule, limits
 from tests.support.harness import dumps
@@ -89,6 +90,16 @@ def test_an_answer_that_would_be_large_or_unwritable_is_cut(body):
     assert "secret" not in answer.text
 
 
+class Fork(Line):
+    left: "Fork | None" = None
+    right: "Fork | None" = None
+
+
+def forked(levels):
+    return dict.fromkeys(("left", "right"), forked(levels - 1)) if levels else {}
+
+
+Value = TypeAliasType("Value", "dict[str, Value] | list[Value] | str | int | None")
 EMPTY = [{}] * 20_000
 WRONG = {
     "models that lack their keys": (model(list[Line], Field(max_length=100_000)), {"a": EMPTY}),
@@ -97,6 +108,11 @@ WRONG = {
     "a map's values": (dict[str, Line], {str(n): {} for n in range(20_000)}),
     "wrong values under a long key": (dict[str, list[int]], {"k" * 1000: [""] * 50_000}),
     "unknown keys": (model(int, extra="forbid"), {str(n): 0 for n in range(50_000)}),
+    "errors that list many choices": (
+        list[Literal[tuple(f"Europe/City_{n}" for n in range(600))]],
+        [0] * 2000,
+    ),
+    "a tree of models": (Fork, forked(12)),
     "a recursive union": (And | Or, nested(14, {})),
     "a wide one": (And | Or, nested(7, {"op": "or", "args": [{}] * 5000})),
 }
@@ -137,8 +153,9 @@ def test_a_recursive_union_is_stopped_once_its_tries_multiply():
         (list[Line], [{f"key{n}": n for n in range(10)}] * 12_000),
         (dict[int, int], {str(n): n for n in range(9000)}),
         (And | Or, nested(2, {"op": "and", "args": [{"field": "a"}] * 9000})),
+        (list[Value | list[float]], [[0.5]] * 1500),
     ],
-    ids=["floats", "models", "a map", "a union"],
+    ids=["floats", "models", "a map", "a union", "a recursive branch that often fails"],
 )
 def test_large_valid_bodies_pass_and_give_the_same_values(annotation, body):
     bare, guarded = unguarded(annotation), serving(annotation)
@@ -157,6 +174,29 @@ def test_defaults_are_charged_and_capped():
     assert client.post("/", json=[{}] * 99_000).json()["rule"] == "max_count"
     lower = serving(list[Roomy], policy=Policy(max_values=4000))
     assert [lower.post("/", json=[{}] * n).status_code for n in (100, 101)] == [200, 422]
+    as_text = serving(model(Json[list[Roomy]]), policy=Policy(max_values=4000))
+    answers = (as_text.post("/", json={"a": json.dumps([{}] * n)}) for n in (100, 101))
+    assert [answer.status_code for answer in answers] == [200, 422]
+
+
+def take_out(given):
+    return {"a": given.pop("old")}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "body"),
+    [
+        (
+            Annotated[model(Annotated[str, Rule(max_bytes=9)]), BeforeValidator(take_out)],
+            {"old": 1},
+        ),
+        (model(Value), {"a": [[0.5]]}),
+    ],
+    ids=["a validator that changes its input", "a recursive alias"],
+)
+def test_our_checks_leave_no_trace_in_the_answer(annotation, body):
+    bare, guarded = (c.post("/", json=body) for c in (unguarded(annotation), serving(annotation)))
+    assert (guarded.status_code, guarded.text) == (422, bare.text)
 
 
 def test_a_schemas_own_bound_becomes_a_cap_far_past_it():

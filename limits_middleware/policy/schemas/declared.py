@@ -23,7 +23,6 @@ VALIDATED, OCCURRENCES, BUILDS, TRANSFORMED = "x-validated", "x-rules", "x-build
 
 _SHAPING = {"properties", "items", "prefixItems", "additionalProperties", "patternProperties"}
 _SHAPING |= {"maxLength", "maxItems", "maxProperties"}
-_ONLY_WHILE_SCANNING = {*CLAMPS, "clamp_negative", "cost", "pool"}
 _MOST_UNFOLDED = 2000  # places; schemas that refer to each other unfold exponentially
 
 
@@ -35,6 +34,8 @@ class Occurrence:
     paths: set[Path] = field(default_factory=set)
     is_approximate: bool = False
     """At some path, the scanner's rule lets through a value that this one would refuse."""
+    needs_scanner: bool = False
+    """It can't be checked during validation."""
 
 
 @dataclass
@@ -94,11 +95,7 @@ class _Walk:
     def __init__(self, document: Any, schema: object) -> None:
         self._document, self._is_validated = document, as_table(document).get(VALIDATED)
         self._written: dict[int, list[Occurrence]] = {}
-        self._telling = (
-            SCHEMA_KEYWORD,
-            OCCURRENCES,
-            *([BUILDS] if VALIDATED in as_table(document) else []),
-        )
+        self._telling = [SCHEMA_KEYWORD, OCCURRENCES] + [BUILDS] * bool(self._is_validated)
         self.telling = self._leading_to_a_rule(schema)
 
     def branches(
@@ -120,13 +117,14 @@ class _Walk:
         place.builds = max((b.schema[BUILDS] for b in branches if BUILDS in b.schema), default=None)
         names = (as_table(branch.schema.get("propertyNames")) for branch in branches)
         place.is_on_keys = any(SCHEMA_KEYWORD in schema for schema in names)
-        if self._is_validated and place.options.keys().isdisjoint(_ONLY_WHILE_SCANNING):
+        found = [occurrence for branch in branches for occurrence in branch.found]
+        if self._is_validated and not any(o.needs_scanner or o.rule.pool for o in found):
             for branch, own in zip(branches, of_each, strict=True):
-                for option in place.options.keys() - own.keys():
+                for option in place.options.keys() - own.keys() - {"cost"}:
                     if _would_meet(option, branch.schema):
                         del place.options[option]
         is_untyped = any("type" not in branch.schema for branch in branches)
-        for occurrence in (occurrence for branch in branches for occurrence in branch.found):
+        for occurrence in found:
             is_kept = options_of(occurrence.rule).items() <= place.options.items()
             occurrence.is_approximate |= is_untyped or not is_kept
             occurrence.paths.add(path)
@@ -188,10 +186,12 @@ _TRANSFORMED: Mapping[str, Any] = {TRANSFORMED: True}
 
 
 def _would_meet(option: str, schema: Mapping[str, Any]) -> bool:
-    """Whether the option could refuse a value that this branch takes."""
+    """Whether the option could refuse or change a value that this branch takes."""
     kind = schema.get("type")
     if TRANSFORMED in schema or kind == "null" or schema.get("format") == "binary":
         return False
+    if option in (*CLAMPS, "clamp_negative"):
+        return kind in (None, "string", "integer", "number")
     if option == "max_items":
         return kind in (None, "array", "object")
     return kind in (None, "string") or (option not in STRING_OPTIONS and option != "only_images")
