@@ -16,6 +16,7 @@ BENCHMARKS = (
     "bursts",
     "fairness",
     "overload",
+    "false_alarms",
     "quotas",
     "store",
     "compare",

@@ -1,9 +1,8 @@
-"""A service for the benchmarks of fairness and overload. GUARD and SETTINGS are as in apps.py."""
+"""A service for the benchmark of fairness. GUARD and SETTINGS are as in apps.py."""
 
 import asyncio
 import json
 import os
-import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,18 +13,14 @@ from starlette.types import ASGIApp
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule
 
-SEATS, SLOW, CPU = 40, 0.4, 0.01  # each handler can serve about 100 a second
-ROUTES = [
-    RoutePolicy("POST /work/{kind}", max_concurrent=SEATS, max_wait=0.25),
-    RoutePolicy("POST /dear", fields={"$": Rule(cost="205 MiB")}),
-]
+ROUTES = [RoutePolicy("POST /dear", fields={"$": Rule(cost="205 MiB")})]
 
 
 def build() -> ASGIApp:
     options: dict[str, Any] = (
         {"max_body_size": 10 * 2**20} if os.environ["GUARD"] == "fastapi" else {}
     )
-    app, downstream, used = FastAPI(**options), asyncio.Semaphore(SEATS), Counter[str]()
+    app, used = FastAPI(**options), Counter[str]()
 
     @app.post("/parse")
     @app.post("/dear")
@@ -59,21 +54,6 @@ def build() -> ASGIApp:
     @app.get("/used")
     async def use() -> dict[str, int]:
         return used
-
-    @app.post("/work/cpu")
-    async def compute() -> None:
-        end = time.thread_time() + CPU
-        while time.thread_time() < end:
-            pass
-
-    @app.post("/work/thread")
-    def block() -> None:
-        time.sleep(SLOW)
-
-    @app.post("/work/await")
-    async def call_out() -> None:
-        async with downstream:
-            await asyncio.sleep(SLOW)
 
     @app.get("/health")
     async def health() -> str:

@@ -1,121 +1,87 @@
-"""More requests than a handler can serve, on uvicorn, with 40 seats and a max_wait of 0.25 s.
+"""More requests than a handler can serve, with ``protect(app)`` and no setting.
 
-Requests are sent on a schedule, whether or not earlier ones have been answered. Capacity is what
-the bare app serves to 40 connections that each wait for their answer.
-The first second is left out.
+Clients give up after 1.5 s. Goodput is the rate of the answers that they do get, from the tenth
+second to the fifteenth. Probes and a polite client each send 5 a second throughout.
 """
 
 import asyncio
-import resource
-from dataclasses import dataclass
+from functools import cache
 from itertools import product
-from time import perf_counter
+from typing import NamedTuple
 
-from benchmarks.busy_app import SEATS
-from benchmarks.clients import GREEDY, POLITE, Connection, busy_app, request
+from benchmarks.clients import GREEDY, POLITE, THIRD
+from benchmarks.offering import Outcome, capacity_of, offer, overload_app
 from benchmarks.report import table
 from benchmarks.servers import Server
 
-SECONDS, SETTLING, IN_TIME, POLITE_RATE = 5, 1, 1, 10
-HANDLERS = {"cpu": "10 ms of CPU", "thread": "400 ms in a thread", "await": "awaits 400 ms"}
+SETTLING, SECONDS, IN_TIME, PROBE_IN_TIME, LIGHT = 10, 15, 1.5, 1, 5
+HANDLERS = {
+    "/cpu": "10 ms of CPU",
+    "/thread": "400 ms in one of 40 threads",
+    "/pool": "50 ms on one of 5 connections",
+}
+UVLOOP = ("uvicorn", "--loop", "uvloop")
+CAPPED = (*UVLOOP, "--limit-concurrency", "100")
+SERVERS = {
+    "uvicorn without uvloop": ("uvicorn", "--loop", "asyncio"),
+    "granian": ("granian",),
+    "hypercorn on trio": ("hypercorn", "--worker-class", "trio", "--backlog", "4096"),
+}
+CROWD = [f"127.0.1.{number}" for number in range(1, 201)]
 
 
-@dataclass
-class Tally:
-    in_time: int = 0  # after the first second
-    sent: int = 0
-    lost: int = 0
+class Result(NamedTuple):
+    """Each is a share: of capacity, of the probes, and of the polite client's later requests."""
+
+    goodput: float
+    probes: float
+    polite: float
 
 
-async def offer(server: Server, handler: str, rate: float, address: str, *, keep: bool) -> Tally:
-    async def one() -> None:
-        connection, status = None, 0
-        try:
-            async with asyncio.timeout(IN_TIME):
-                connection = idle.pop() if idle else await Connection.open(server, address)
-                status = await connection.ask(data)
-        except (TimeoutError, OSError):
-            pass
-        tally.sent, tally.lost = tally.sent + 1, tally.lost + (status != 200)
-        tally.in_time += status == 200 and SETTLING <= perf_counter() - begun < SECONDS
-        if connection is not None and keep and status:
-            idle.append(connection)
-        elif connection is not None:
-            connection.close()
-
-    data, tally = request(f"/work/{handler}", b"{}"), Tally()
-    idle = [await Connection.open(server, address) for _ in range(int(rate) if keep else 0)]
-    begun = perf_counter()
-    async with asyncio.TaskGroup() as tasks:
-        for number in range(int(rate * SECONDS)):
-            await asyncio.sleep(max(begun + number / rate - perf_counter(), 0))
-            tasks.create_task(one())
-    for connection in idle:
-        connection.close()
-    return tally
+@cache
+def capacity(path: str, server: tuple[str, ...]) -> float:
+    with overload_app("none", *server) as bare:
+        return asyncio.run(capacity_of(bare, path))
 
 
-async def capacity_of(server: Server, handler: str) -> float:
-    async def one() -> None:
-        connection = await Connection.open(server, GREEDY)
-        for _ in range(rounds):
-            assert await connection.ask(request(f"/work/{handler}", b"{}")) == 200
-        connection.close()
+@cache
+def run(
+    guard: str, server: tuple[str, ...], path: str, times: float, crowd: bool, warm: bool
+) -> Result:
+    async def load(running: Server) -> tuple[list[Outcome], ...]:
+        if warm:
+            await offer(running, path, 20, 2)
+        senders = CROWD if crowd else [GREEDY]
+        return await asyncio.gather(
+            offer(running, path, times * most - LIGHT, SECONDS, IN_TIME, senders),
+            offer(running, path, LIGHT, SECONDS, IN_TIME, [POLITE]),
+            offer(running, "/health", LIGHT, SECONDS, PROBE_IN_TIME, [THIRD]),
+        )
 
-    rounds, started = 8, perf_counter()
-    await asyncio.gather(*(one() for _ in range(SEATS)))
-    return rounds * SEATS / (perf_counter() - started)
-
-
-async def load(
-    server: Server, handler: str, rate: float, *, keep: bool
-) -> tuple[float, float, int]:
-    """The answers in time each second, the share that the polite client lost, and all that were."""
-    greedy, polite = await asyncio.gather(
-        offer(server, handler, rate - POLITE_RATE, GREEDY, keep=keep),
-        offer(server, handler, POLITE_RATE, POLITE, keep=keep),
-    )
-    goodput = (greedy.in_time + polite.in_time) / (SECONDS - SETTLING)
-    return goodput, polite.lost / polite.sent, greedy.lost + polite.lost
+    most = capacity(path, UVLOOP if server == CAPPED else server)
+    with overload_app(guard, *server) as running:
+        flood, polite, probes = asyncio.run(load(running))
+    ends = (o.sent + o.seconds for o in flood + polite if o.status == 200)
+    goodput = sum(SETTLING <= end < SECONDS for end in ends) / (SECONDS - SETTLING) / most
+    late = [outcome.status == 200 for outcome in polite if outcome.sent >= SETTLING]
+    answered = sum(outcome.status == 200 for outcome in probes) / len(probes)
+    return Result(goodput, answered, sum(late) / len(late))
 
 
 def main() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8000), hard))
     rows = []
-    for handler, loop, keep in product(HANDLERS, ("uvloop", "asyncio"), (True, False)):
-        with busy_app("none", "--loop", loop) as server:
-            capacity = asyncio.run(capacity_of(server, handler))
-            bare, _, _ = asyncio.run(load(server, handler, 5 * capacity, keep=keep))
-        with busy_app("ours", "--loop", loop) as server:
-            light, *heavy = (
-                asyncio.run(load(server, handler, times * capacity, keep=keep))
-                for times in (0.6, 2, 5)
-            )
-        worst = max(lost for _, lost, _ in heavy)
-        rows.append(
-            [
-                HANDLERS[handler],
-                loop,
-                "kept alive" if keep else "new",
-                f"{capacity:.0f}",
-                str(light[2]),
-                *(f"{goodput / capacity:.0%}" for goodput, _, _ in heavy),
-                f"{bare / capacity:.0%}",
-                f"{worst:.0%}",
-            ]
-        )
-    header = [
-        "Handler",
-        "Loop",
-        "Connections",
-        "Capacity, a second",
-        "Refused at 60%",
-        "At 2×",
-        "At 5×",
-    ]
-    table(
-        "The share of capacity that is answered within 1 s",
-        [*header, "Bare app at 5×", "Polite client lost"],
-        rows,
-    )
+    for path, times in product(HANDLERS, (2, 3, 5)):
+        ours = [
+            run("ours", UVLOOP, path, times, *kind) for kind in product((False, True), repeat=2)
+        ]
+        others = [run("none", server, path, times, False, True) for server in (UVLOOP, CAPPED)]
+        worst = Result(*map(min, zip(*ours, strict=True)))
+        cells = (f"{result.goodput:.0%}, {result.probes:.0%}" for result in (*others, worst))
+        rows.append([HANDLERS[path], f"{times}×", *cells, f"{ours[1].polite:.0%}"])
+    header = ["Bare app", "`--limit-concurrency 100`", "`protect(app)`", "Polite client served"]
+    table("Goodput and probes under overload", ["Handler", "Load", *header], rows)
+    rows = []
+    for name, server in SERVERS.items():
+        results = (run("ours", server, path, 3, True, False) for path in HANDLERS)
+        rows.append([name, *(f"{result.goodput:.0%}, {result.probes:.0%}" for result in results)])
+    table("The same on other servers", ["Server", *HANDLERS.values()], rows)

@@ -161,6 +161,16 @@ async def large_bodies() -> AsyncIterator[Row]:
     yield "time for each MiB, of 10 MiB", "1 MiB", large / 10, less / 10
 
 
+async def _stays_in(app: ASGIApp) -> None:
+    async def receive() -> Message:
+        return {"type": "http.request", "more_body": False}
+
+    async def send(message: Message) -> None:
+        await asyncio.Event().wait()
+
+    await app({"type": "http", "method": "POST", "path": "/compile", "headers": []}, receive, send)
+
+
 async def small_requests() -> AsyncIterator[Row]:
     small, limiter = prose(2, 93), RequestBodyLimitMiddleware(reader, 80 * MIB)
     call = (
@@ -181,6 +191,13 @@ async def small_requests() -> AsyncIterator[Row]:
             *(request(a, body, times=1024) for a in (reader, app, limiter))
         )
         yield name, "Starlette's limiter", (ours - bare) / 1024, (theirs - bare) / 1024
+    waiting = asyncio.ensure_future(_stays_in(app := guarded()))
+    bare, ours, theirs = await race(
+        *(request(a, small, times=1024) for a in (reader, app, limiter))
+    )
+    waiting.cancel()
+    name = "time added to a 300 B request, while another is on its route"
+    yield name, "Starlette's limiter", (ours - bare) / 1024, (theirs - bare) / 1024
     many, few = await race(*(request(guarded(n), small, "/compile/7", 200) for n in (500, 5)))
     yield "time for a request, among 500 routes", "5 routes", many / 200, few / 200
 

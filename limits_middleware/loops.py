@@ -6,7 +6,9 @@ import threading
 from asyncio import current_task
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,9 +28,18 @@ class _TrioLoop:
     token: Any
 
     def call_soon(self, call: Callable[[], object]) -> None:
-        self.token.run_sync_soon(call)
+        with suppress(RuntimeError):  # The run is ending, so nothing is left to do.
+            self.token.run_sync_soon(call)
 
     call_soon_threadsafe = call_soon
+
+    def call_later(self, delay: float, call: Callable[[], object]) -> None:
+        async def later() -> None:
+            await anyio.sleep(delay)
+            call()
+
+        with suppress(RuntimeError):
+            import_module("trio").lowlevel.spawn_system_task(later)
 
 
 Loop: TypeAlias = asyncio.AbstractEventLoop | _TrioLoop
@@ -50,6 +61,31 @@ def lacks_a_task() -> bool:
 
 
 in_a_task = asyncio.create_task
+
+
+class Ticker:
+    """Calls ``tick`` on the running loop every so many seconds, until it returns False."""
+
+    def __init__(self, seconds: float, tick: Callable[[], bool]) -> None:
+        self._seconds, self._tick = seconds, tick
+        self._loop: Loop | None = None
+
+    def start(self) -> None:
+        if (loop := running_loop()) != self._loop:  # Another loop may have ended in mid-run.
+            self._loop = loop
+            loop.call_later(self._seconds, partial(self._run, loop))
+
+    def _run(self, loop: Loop) -> None:
+        if loop is self._loop:
+            self._loop = None
+            if self._tick() and self._loop is None:
+                self._loop = loop
+                loop.call_later(self._seconds, partial(self._run, loop))
+
+
+def threads_are_all_busy() -> bool:
+    """Whether handlers wait for the pool that Starlette and Litestar run them in."""
+    return anyio.to_thread.current_default_thread_limiter().statistics().tasks_waiting > 0
 
 
 class Threads:

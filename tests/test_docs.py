@@ -185,6 +185,8 @@ def default_of(name):
     value = getattr(compiled.default.settings if name in ROUTE_SETTINGS else compiled.process, name)
     if name in ("budget", "errors"):
         return "varies"
+    if option.default == "auto":
+        return '`"auto"`'
     if value in (None, ()) or (option.unit and value == option.off):
         return "none"
     return (

@@ -11,6 +11,8 @@ from limits_middleware.scan.verdict import SkippedLine, Verdict
 class Admission:
     """What was done to let a request in. On a WebSocket, it describes the latest message."""
 
+    __slots__ = ("__weakref__", "lease", "route", "verdict")
+
     # These belong to the gate's Ticket, which is the one kind of Admission.
     route: Route
     verdict: Verdict

@@ -9,10 +9,12 @@ from starlette.types import Scope
 from limits_middleware.asgi.clients import identifier
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.capacity.quotas.counts import Quotas
+from limits_middleware.capacity.regulator import Regulator
 from limits_middleware.frameworks.layers import PathReader
-from limits_middleware.frameworks.naming import RouteNames
+from limits_middleware.frameworks.naming import RouteNames, guessed_name
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from limits_middleware.capacity.quotas.store import Store
 
 _DRY_RUN_SHARE = 1 / 8  # of the budget
+_MOST_KEPT_PATHS, _LONGEST_KEPT_PATH = 4096, 256
 
 
 class Gate:
@@ -44,6 +47,9 @@ class Gate:
         self.names = RouteNames(app)
         # protect() replaces these two, with functions that ask the app's router.
         self.find_route, self.name_of = self._find_route, self._name_of
+        self.regulator = Regulator(self.capacity, observer.limited)
+        self.endpoint_at: dict[tuple[str, str], Endpoint] = {}
+        """By method and path: what ``find_endpoint`` has lately found."""
         self.has_metrics = observer.metrics is not None
         observer.started(self.capacity)
 
@@ -76,6 +82,19 @@ class Gate:
         paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
         routes = [router.find(method, path) for path in paths]
         return max(routes, key=lambda route: (route.has_rules, bool(route.matches)))
+
+    def find_endpoint(self, scope: Scope, route: Route) -> Endpoint:
+        key = scope["method"], scope["path"]
+        if name := self.name_of(scope):
+            endpoint = self.capacity.endpoints.named(name)
+        else:
+            name = guessed_name(key[0], self.path_of(scope), route.matches)
+            endpoint = self.capacity.endpoints.guessed(name)
+        if endpoint.is_established and len(key[0]) + len(key[1]) <= _LONGEST_KEPT_PATH:
+            if len(self.endpoint_at) >= _MOST_KEPT_PATHS:
+                self.endpoint_at.clear()
+            self.endpoint_at[key] = endpoint
+        return endpoint
 
     def _name_of(self, scope: Scope) -> str:
         """The name of the app's own route for a request. It is empty if the app shows none."""

@@ -114,12 +114,13 @@ class LimitsMiddleware:
         if self._on_granian and lacks_a_task():
             return await in_a_task(self(scope, receive, send))
         ticket = scope["limits"] = self.gate.open(scope)
-        transport = converse if kind == "websocket" else hold if ticket.route.holds else stream
-        if ticket.route.has_seats:
-            send = ticket.following(send)
         try:
-            await transport(self.app, ticket, scope, receive, send)
+            if kind == "websocket":
+                await converse(self.app, ticket, scope, receive, send)
+            else:
+                transport = hold if ticket.route.holds else stream
+                await transport(self.app, ticket, scope, receive, ticket.arrive(scope, send))
         except ClientLeft:
             ticket.has_left = True
         finally:
-            ticket.lease.close()
+            ticket.end()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from starlette.types import Message, Scope, Send
 
 from limits_middleware.asgi.admission import Admission
+from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease, Sender
 from limits_middleware.capacity.quotas.counts import Charge, charges_for
 from limits_middleware.capacity.seats import Seats
@@ -28,11 +29,48 @@ class Ticket(Admission):
     It doesn't keep the scope, which keeps it: that cycle would outlive the request.
     """
 
-    has_left = False
-    """Its client went away before it could run."""
+    __slots__ = ("_began", "_endpoint", "_is_measured", "gate", "has_left")
 
     def __init__(self, gate: "Gate", route: Route, lease: Lease) -> None:
-        self.gate, self.route, self.lease, self.verdict = gate, route, lease, NO_BODY
+        self.gate, self.route, self.lease = gate, route, lease
+        self.verdict = NO_BODY
+        self.has_left = False
+        """Its client went away before it could run."""
+        self._is_measured = False
+        self._endpoint: Endpoint | None = None
+        self._began: float | None = None
+        """If it is measured: when it went into the app, until its response starts."""
+
+    def arrive(self, scope: Scope, send: Send) -> Send:
+        """Count an HTTP request in. Returns the ``send`` for it.
+
+        A request that is alone on its route can't have queued, so it needs no automatic seat. Only
+        some of those are measured, to learn how quick the route can be.
+        """
+        route, capacity = self.route, self.lease.capacity
+        capacity.pacer.arrivals += 1
+        if route.is_automatic:
+            endpoint = self.gate.endpoint_at.get((scope["method"], scope["path"]))
+            endpoint = self._endpoint = endpoint or self.gate.find_endpoint(scope, route)
+            endpoint.requests += 1
+            if (
+                endpoint.requests > 1
+                or capacity.pacer.is_closed
+                or capacity.clock() > endpoint.measure_at
+            ):
+                self._is_measured = True
+                return self._following(send)
+        return self._following(send) if route.has_seats else send
+
+    def end(self) -> None:
+        """Return all that it has taken."""
+        if self._began is not None:
+            self._answered(failed=True)
+        self.lease.close()
+        if (endpoint := self._endpoint) is not None:
+            endpoint.requests -= 1
+            if not (endpoint.is_established or endpoint.requests):
+                self.lease.capacity.endpoints.forget(endpoint)
 
     async def admit(
         self, verdict: Verdict, sender: Sender, *, seat: bool = True, quota: bool = True
@@ -47,9 +85,12 @@ class Ticket(Admission):
             return verdict.refusal
         try:
             charges = self.check_quotas(verdict.size) if route.quotas and quota else None
-            seats = self._claim_seat() if route.has_seats and seat else None
-            cost, capacity = verdict.cost if route.enforced else 0, lease.capacity
-            if seats is not None or (
+            cost, capacity, seats = verdict.cost if route.enforced else 0, lease.capacity, None
+            if self._is_measured or (route.has_seats and seat):
+                if capacity.clock() >= capacity.pacer.check_at:
+                    await capacity.pacer.check(lease.max_wait)
+                seats = self._claim_seat()
+            if (seats is not None and not lease.try_take(seats, 1)) or (
                 cost
                 and not (cost <= capacity.small_cost and lease.try_take(capacity.reserve, cost))
             ):
@@ -59,27 +100,45 @@ class Ticket(Admission):
         except LimitExceeded as error:
             self.verdict = verdict._replace(refusal=error.refusal)
             return error.refusal
+        if self._is_measured:
+            self._began = capacity.clock()
         return None
 
-    def _claim_seat(self) -> Seats:
+    def _claim_seat(self) -> Seats | None:
         """The seats to wait for. Raises LimitExceeded (429) if the client has its most already."""
-        lease, settings = self.lease, self.route.settings
-        seats = lease.capacity.seats[self.route.owner]
-        if (most := settings.max_concurrent_per_client) < UNLIMITED:
-            if seats.claimed.by_client.get(lease.client, 0) >= most:
+        lease, route, endpoint = self.lease, self.route, self._endpoint
+        if (most := route.settings.max_concurrent_per_client) < UNLIMITED:
+            claimed = lease.capacity.seats[route.owner].claimed
+            if claimed.by_client.get(lease.client, 0) >= most:
                 raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
-            lease.try_take(seats.claimed, 1)
-        return seats.up_to(settings.max_concurrent)
+            lease.try_take(claimed, 1)
+        if endpoint is None:
+            return lease.capacity.seats[route.owner].up_to(route.settings.max_concurrent)
+        if endpoint.seats.is_reported or lease.capacity.pacer.is_closed:
+            self.gate.regulator.watch(endpoint)
+        return endpoint.seats if self._is_measured else None
 
-    def following(self, send: Send) -> Send:
-        """A client's own count of requests ends with the response, not with a background task."""
+    def _following(self, send: Send) -> Send:
+        """An automatic seat ends when the response starts, and a client's count when that ends."""
 
         def send_followed(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.body" and not message.get("more_body"):
-                self.lease.release([self.lease.capacity.seats[self.route.owner].claimed])
+            if message["type"] == "http.response.start" and self._began is not None:
+                self._answered(failed=message["status"] >= 400)
+            elif (
+                self.route.has_seats
+                and message["type"] == "http.response.body"
+                and not message.get("more_body")
+            ):
+                self.lease.release((self.lease.capacity.seats[self.route.owner].claimed,))
             return send(message)
 
         return send_followed
+
+    def _answered(self, *, failed: bool) -> None:
+        endpoint, began, self._began = self._endpoint, self._began, None
+        assert endpoint is not None and began is not None
+        self.gate.regulator.answered(endpoint, began, failed=failed)
+        self.lease.release((endpoint.seats,))
 
     def add_cost(self, cost: int) -> None:
         """For what a request turns out to need once it runs. It can't wait, so others must."""

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
 
-from limits_middleware.capacity.pacer import Pacer
+from limits_middleware.capacity.endpoints import Endpoints
+from limits_middleware.capacity.pacer import Batch, Pacer
 from limits_middleware.capacity.pool import ClientKey, Pool
 from limits_middleware.capacity.queue import FairQueue
 from limits_middleware.capacity.seats import RouteSeats, Seats
@@ -23,8 +24,9 @@ class Capacity:
     """Take ``lock`` for any of it, since a handler may release its cost from a worker thread."""
 
     def __init__(
-        self, settings: ProcessSettings, small_cost: int, clock: Callable[[], float] = monotonic
+        self, settings: ProcessSettings, small_cost: int, clock: Callable[[], float] | None = None
     ) -> None:
+        clock = clock or monotonic
         self.settings, self.clock, self.lock = settings, clock, threading.Lock()
         self.queues: dict[Pool, FairQueue] = {}
         self.waiting = 0
@@ -52,7 +54,8 @@ class Capacity:
         )  # fmt: skip
 
         self.disk, self.spool = Pool(settings.max_spool, share=share), Spool(settings.spool_dir)
-        self.pacer = Pacer(self._admit_to_seats, clock)
+        self.pacer = Pacer(self._ready_for_seats, self._admit_to_seats, clock)
+        self.endpoints = Endpoints(self.pacer, clock)
         self.seats: dict[str, RouteSeats] = defaultdict(lambda: RouteSeats(self.pacer))
         """By route."""
         self.sockets = Pool()
@@ -71,6 +74,7 @@ class Capacity:
         """Those that hold something, or wait."""
         pools = [self.reserve, self.main, *self.for_bodies, self.disk, self.sockets]
         pools += [seats for route in [*self.seats.values()] for seats in route.by_limit.values()]
+        pools += [endpoint.seats for endpoint in [*self.endpoints.by_name.values()]]
         waiting = [queue.lines for queue in [*self.queues.values()]]
         return len(set[ClientKey]().union(*(pool.by_client for pool in pools), *waiting))
 
@@ -84,12 +88,20 @@ class Capacity:
         if self.on_change is not None:
             self.on_change()
 
-    def _admit_to_seats(self, most: int) -> bool:
-        """For the pacer: admit up to so many on each route. Returns whether any went in."""
+    def _ready_for_seats(self) -> dict[Batch, int]:
         with self.lock:
-            now, has_admitted = self.clock(), False
-            for queue in [q for pool, q in self.queues.items() if isinstance(pool, Seats)]:
-                admitted = 0
-                while admitted < most and queue.admit_next(now):
-                    admitted, has_admitted = admitted + 1, True
-            return has_admitted
+            return {
+                seats.batch: int(min(queue.size, seats.empty))
+                for seats, queue in self.queues.items()
+                if isinstance(seats, Seats) and seats.empty > 0
+            }
+
+    def _admit_to_seats(self, batch: Batch | None) -> None:
+        with self.lock:
+            if batch is None:
+                return self.changed(None)
+            for seats, queue in [*self.queues.items()]:
+                if isinstance(seats, Seats) and seats.batch is batch:
+                    for _ in range(batch.size):
+                        queue.admit_next(self.clock())
+            return None

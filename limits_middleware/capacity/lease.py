@@ -1,7 +1,7 @@
 """What one request has taken from the pools."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -12,8 +12,11 @@ from limits_middleware.capacity.pool import ClientKey, Pool
 from limits_middleware.capacity.queue import FairQueue, Waiter
 from limits_middleware.loops import running_loop
 from limits_middleware.refusal import LimitExceeded, Refusal, name_of
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import OPTIONS
 from limits_middleware.rules.table import Cap
+
+_LEAST_RETRY = 0.5  # seconds until a request that couldn't be refused is judged again
 
 
 class Sender(Protocol):
@@ -29,7 +32,7 @@ class Sender(Protocol):
 def busy(rule: str, amount: int | None = None, retry_after: int = 1) -> LimitExceeded:
     detail = "The server is too busy to take this request now. Try again shortly."
     headers = (("retry-after", str(retry_after)),)
-    if amount is None:
+    if amount is None or amount == UNLIMITED:
         return LimitExceeded(Refusal(503, detail, rule, headers=headers))
     name, unit = name_of(amount), OPTIONS[rule].unit
     return LimitExceeded(Refusal(503, detail, rule, name, int(amount), unit, headers=headers))
@@ -42,19 +45,28 @@ class Lease:
     either way.
     """
 
-    waited = 0.0
-    trouble = ""
-    """For the log: the cause of a refusal that is the server's fault."""
+    __slots__ = (
+        "__weakref__",
+        "_is_closed",
+        "capacity",
+        "client",
+        "held",
+        "max_wait",
+        "trouble",
+        "waited",
+    )
 
     def __init__(self, capacity: Capacity, client: ClientKey, max_wait: float) -> None:
         self.capacity, self.client, self.max_wait = capacity, client, max_wait
         self.held: dict[Pool, int] = {}
-        self._is_closed = False
+        self._is_closed, self.waited = False, 0.0
+        self.trouble = ""
+        """For the log: the cause of a refusal that is the server's fault."""
 
     def try_take(self, pool: Pool, amount: int, force: bool = False) -> bool:
         """Take the amount if it fits, and if nobody waits for the pool."""
         capacity, client, held = self.capacity, self.client, self.held
-        capacity.lock.acquire()  # This and ``close`` spell out ``with``, which takes twice as long.
+        capacity.lock.acquire()  # A ``with`` would take twice as long.
         try:
             if self._is_closed:  # The app may have left a reader behind.
                 return True
@@ -77,14 +89,16 @@ class Lease:
         sender: Sender | None = None,
         *,
         first_in: Collection[Pool] = (),
+        may_refuse: Callable[[], bool] = lambda: True,
     ) -> FairQueue:
         """Wait for any one of these amounts, and return the queue that gave it.
 
-        Past its ``patience`` it raises LimitExceeded (503), which names ``cap``. It goes before its
-        client's other requests in the pools that it holds some of, and in those of ``first_in``.
+        Past its ``patience`` it raises LimitExceeded (503), which names ``cap``, as soon as it
+        ``may_refuse``. It goes before its client's other requests in the pools that it holds some
+        of, and in those of ``first_in``.
         """
         capacity, since = self.capacity, self.capacity.clock()
-        waiting, loop = anyio.CancelScope(deadline=anyio.current_time() + patience), running_loop()
+        loop = running_loop()
         waiters: dict[FairQueue, Waiter] = {}
         granted: list[FairQueue] = []
 
@@ -101,8 +115,12 @@ class Lease:
                 self.held[queue.pool] = self.held.get(queue.pool, 0) + wanted[queue.pool]
             granted.append(queue)
             leave()
-            loop.call_soon_threadsafe(waiting.cancel)
+            loop.call_soon_threadsafe(wake)
 
+        def wake() -> None:
+            waiting.cancel()  # By now it may be another scope than at the grant.
+
+        waiting = anyio.move_on_after(patience)
         with capacity.lock:
             for pool, amount in wanted.items():
                 queue = capacity.queues[pool] = capacity.queues.get(pool) or FairQueue(pool, since)
@@ -114,10 +132,14 @@ class Lease:
                 return granted[0]
             capacity.waiting += 1
         try:
-            with waiting:
-                if sender is not None and patience > 0:
-                    await sender.watch()
-                await anyio.sleep_forever()
+            while True:
+                with waiting:
+                    if sender is not None and patience > 0:
+                        await sender.watch()
+                    await anyio.sleep_forever()
+                if granted or may_refuse():
+                    break
+                waiting = anyio.move_on_after(patience := max(self.max_wait / 2, _LEAST_RETRY))
         finally:
             self.waited += capacity.clock() - since
             with capacity.lock:
@@ -131,16 +153,20 @@ class Lease:
     def release(self, pools: Collection[Pool], most: float = math.inf) -> None:
         """Return what it holds of these pools, in their order, up to ``most``. Any thread may."""
         capacity = self.capacity
-        with capacity.lock:
+        capacity.lock.acquire()
+        try:
             held = self.held
             for pool in pools:
-                if amount := int(min(held.get(pool, 0), most)):
+                if pool in held:
+                    amount = held.pop(pool)
+                    if amount > most:
+                        held[pool], amount = amount - int(most), int(most)
                     pool.add(self.client, -amount)
                     most -= amount
-                    if left := held.pop(pool) - amount:
-                        held[pool] = left
             if capacity.queues or capacity.on_change:
                 capacity.changed(self.client)
+        finally:
+            capacity.lock.release()
 
     def close(self) -> None:
         """Return everything. It is safe to repeat."""

@@ -2,11 +2,13 @@
 
 If handlers start as soon as their requests are read, a backlog forms in the kernel and in the
 loop, where nothing can time or order it. So we watch whether the loop ever catches up, which it
-has when a few of its turns in a row bring no request. If it doesn't, the seats close. They then
-open for a small batch each time that the loop has read all there is, until nobody is left waiting.
+has when a few of its turns in a row bring no request. If it doesn't, all seats close. Each time
+that the loop has read all there is, one route then gets a short batch. The routes take turns, and
+the seats open again once the rest could be served in a moment.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +24,22 @@ _CHECK_EVERY, _WATCH_EVERY = 0.01, 0.1  # seconds
 _PATIENCE = 0.5  # seconds without catching up, or half of max_wait if that is less
 
 
+@dataclass(eq=False, slots=True)
+class Batch:
+    """A route's latest batch."""
+
+    size: int = 1
+    began: float = -math.inf
+    seconds_each: float = _BATCH_SECONDS
+    """It falls slowly, so that one cheap request doesn't let a whole backlog in."""
+    next_size: int = 1
+
+    def took(self, seconds: float, of_others: float) -> None:
+        self.seconds_each = max(seconds / self.size, 0.75 * self.seconds_each)
+        own = max(seconds - of_others, _BATCH_SECONDS / 2)
+        self.next_size = math.ceil(self.size * _BATCH_SECONDS / own)
+
+
 @dataclass(slots=True)
 class _Watch:
     """The count of one loop's turns, since the watch began or the last batch went in."""
@@ -31,29 +49,36 @@ class _Watch:
     arrivals: int = 0
     turns: int = 0
     quiet: int = 0
-    batch: int = 1
+    batch: Batch | None = None
+    usual_turn: float = 0
+    """The seconds that a turn took while no handler started: the cost of reading requests."""
 
 
 class Pacer:
-    """``admit`` lets in up to so many on each route, and returns whether any went in."""
+    """``ready`` says how many on each route wait only for us. ``admit`` lets in some, or all."""
 
-    def __init__(self, admit: Callable[[int], bool], clock: Callable[[], float]) -> None:
-        self._admit, self._clock = admit, clock
+    def __init__(
+        self,
+        ready: Callable[[], Mapping[Batch, int]],
+        admit: Callable[[Batch | None], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._ready, self._admit, self._clock = ready, admit, clock
         self._watch: _Watch | None = None
-        self.arrivals, self.check_at, self.is_closed = 0, 0.0, False
+        self.check_at, self._patience = 0.0, _PATIENCE
+        self.arrivals, self.is_closed = 0, False
 
-    async def arrive(self, max_wait: float) -> None:
-        self.arrivals += 1
-        if (now := self._clock()) < self.check_at:
-            return
-        loop, watch = running_loop(), self._watch
+    async def check(self, max_wait: float) -> None:
+        """Call it for a request that comes after ``check_at``. Count every one in ``arrivals``."""
+        loop, watch, now = running_loop(), self._watch, self._clock()
         if watch is None or watch.loop != loop:  # Another loop may have ended in mid-watch.
             self._watch = watch = _Watch(loop, now)
             loop.call_soon(partial(self._count_turn, watch))
         if self.is_closed:
             return
         self.check_at = now + _CHECK_EVERY
-        if now - watch.since > max(min(_PATIENCE, max_wait / 2), _BATCH_SECONDS):
+        self._patience = max(min(_PATIENCE, max_wait / 2), _BATCH_SECONDS)
+        if now - watch.since > self._patience:
             self.is_closed, self.check_at, watch.since = True, 0.0, now
             # If nothing else is coming, the seats are open again after this, and nobody has queued.
             for _ in range(_QUIET_TURNS + _TURNS_TO_START):
@@ -64,14 +89,25 @@ class Pacer:
             return
         watch.quiet = watch.quiet + 1 if watch.arrivals == self.arrivals else 0
         watch.arrivals, watch.turns, now = self.arrivals, watch.turns + 1, self._clock()
-        if self.is_closed and watch.turns == _TURNS_TO_START:
-            is_quick = now - watch.since < _BATCH_SECONDS
-            watch.batch, watch.since = watch.batch * 2 if is_quick else watch.batch // 2 or 1, now
+        if watch.batch is not None and watch.turns == _TURNS_TO_START:
+            watch.batch.took(now - watch.since, _TURNS_TO_START * watch.usual_turn)
+            watch.since = now
         is_overdue = watch.turns > _TURNS_TO_START and now - watch.since > _LONGEST_CATCH_UP
         if watch.quiet >= _QUIET_TURNS or (self.is_closed and is_overdue):
-            was_closed, self.is_closed = self.is_closed, False
-            if not (was_closed and self._admit(watch.batch)):
+            watch.batch = self._next_batch(now) if self.is_closed else None
+            if watch.batch is None:
                 self._watch, self.check_at = None, now + _WATCH_EVERY
                 return
-            self.is_closed, watch.turns, watch.quiet, watch.since = True, 0, 0, now
+            watch.usual_turn = (now - watch.since) / max(watch.turns - _TURNS_TO_START, 1)
+            watch.turns, watch.quiet, watch.since = 0, 0, now
         watch.loop.call_soon(partial(self._count_turn, watch))
+
+    def _next_batch(self, now: float) -> Batch | None:
+        ready, batch = self._ready(), None
+        if sum(b.seconds_each * count for b, count in ready.items()) > self._patience / 2:
+            batch = min(ready, key=lambda batch: batch.began)
+            batch.size, batch.began = min(batch.next_size, ready[batch]), now
+        self.is_closed = False
+        self._admit(batch)
+        self.is_closed = batch is not None
+        return batch

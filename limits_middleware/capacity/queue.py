@@ -5,6 +5,10 @@ it, counted while it waits; a newcomer starts level with the least of those wait
 in line doesn't fit, it holds back all but those that the pool allows to overtake. Of those, only
 the one that needs least is tried, since no other can fit if it doesn't. So the work of one step
 doesn't grow with the queue.
+
+Under overload a queue may take the newest first, since not all can be served and an old request
+would get a late answer. A client that has used under half as much as the busiest, since it came,
+then goes before all others. Of the rest, those whose requests are all stale go last.
 """
 
 import math
@@ -32,21 +36,18 @@ class Waiter:
 
 @dataclass(eq=False, slots=True)
 class _Line:
-    """One client's waiters, in the order in which they will go."""
+    """One client's waiters, oldest first, each with the time at which it came."""
 
     number: int
     used: float
     counted_at: float
     held: int = 0
-    waiters: OrderedDict[Waiter, None] = field(default_factory=OrderedDict)
+    waiters: OrderedDict[Waiter, float] = field(default_factory=OrderedDict)
+    began_with: float = 0
+    """Its ``used`` when it came."""
 
-    @property
-    def head(self) -> Waiter:
-        return next(iter(self.waiters))
-
-    def rank(self, now: float) -> tuple[float, ...]:
+    def count_use(self, now: float) -> None:
         self.used, self.counted_at = self.used + self.held * (now - self.counted_at), now
-        return self.used, self.held, self.number
 
 
 class _Ranking:
@@ -82,8 +83,22 @@ class FairQueue:
         self.lines: dict[ClientKey, _Line] = {}
         self._by_use, self._by_need = _Ranking(), _Ranking()
         self._joined, self._granted, self._moved_at = 0, 0, now
+        self._newest_first, self._fresh_for, self._most_used = False, 0.0, 0.0
         self.pace = 0.0
         """The average seconds from one turn to the next."""
+
+    @property
+    def unserved(self) -> int:
+        """Those who wait, and those who gave up or were refused."""
+        return self._joined - self._granted
+
+    def reorder(self, now: float, *, newest_first: bool, fresh_for: float) -> None:
+        """A request is stale once it has waited ``fresh_for`` seconds."""
+        if newest_first != self._newest_first:
+            self._newest_first, self._fresh_for, self._most_used = newest_first, fresh_for, 0
+            for client, line in self.lines.items():
+                line.used, line.began_with, line.counted_at = 0, 0, now
+                self.update(client, now)
 
     def waiting(self, client: ClientKey) -> int:
         return len(self.lines[client].waiters) if client in self.lines else 0
@@ -92,9 +107,11 @@ class FairQueue:
         """With ``first``, it goes before its own client's other waiters."""
         self.size, self._joined = self.size + 1, self._joined + 1
         if (line := self.lines.get(waiter.client)) is None:
-            level = self._first_in_line(now).used if self.lines else 0.0
-            line = self.lines[waiter.client] = _Line(self._joined, level, now)
-        line.waiters[waiter] = None
+            level = self._most_used
+            if self.lines and not self._newest_first:
+                level = self._first_in_line(now).used
+            line = self.lines[waiter.client] = _Line(self._joined, level, now, began_with=level)
+        line.waiters[waiter] = now
         line.waiters.move_to_end(waiter, last=not first)
         self.update(waiter.client, now)
 
@@ -112,9 +129,9 @@ class FairQueue:
         """Call it when what a client holds may have changed."""
         if (line := self.lines.get(client)) is None:
             return
-        line.rank(now)
-        line.held, head = self.pool.by_client.get(client, 0), line.head
-        self._by_use.put(line, line.rank(now))
+        line.count_use(now)
+        line.held, head = self.pool.by_client.get(client, 0), self._head(line)
+        self._by_use.put(line, self._rank(line, now))
         if line.held + head.amount <= self.pool.overtaking:
             self._by_need.put(line, (self.pool.needed(client, head.amount, head.own),))
         else:
@@ -126,10 +143,10 @@ class FairQueue:
             return False
         overtaker = self._by_need.lowest()
         for line in (self._first_in_line(now), *(overtaker[1:] if overtaker else ())):
-            if self.pool.fits((head := line.head).client, head.amount, head.own):
+            if self.pool.fits((head := self._head(line)).client, head.amount, head.own):
                 self._granted += 1
                 self.pace += (now - self._moved_at - self.pace) / min(self._granted, _PACE_MEMORY)
-                self._moved_at = now
+                self._moved_at, self._most_used = now, max(self._most_used, line.used)
                 head.grant()
                 return True
         return False
@@ -139,11 +156,23 @@ class FairQueue:
         pace = max(self.pace, now - self._moved_at)
         return min(max(math.ceil(self.size * pace), 1), _MAX_RETRY_AFTER)
 
+    def _head(self, line: _Line) -> Waiter:
+        return next(reversed(line.waiters) if self._newest_first else iter(line.waiters))
+
+    def _rank(self, line: _Line, now: float) -> tuple[float, ...]:
+        line.count_use(now)
+        if not self._newest_first:
+            return line.used, line.held, line.number
+        came = line.waiters[self._head(line)]
+        if 2 * (line.used - line.began_with) <= self._most_used - line.began_with:
+            return 0, line.held, -came
+        return 1 + (now - came > self._fresh_for), line.used, -came
+
     def _first_in_line(self, now: float) -> _Line:
-        # Use only grows, so an entry may be out of date, but never stands later than it should.
+        # Use and age only grow, so an entry that is out of date never stands later than it should.
         while (lowest := self._by_use.lowest()) is not None:
             key, line = lowest
-            if line.rank(now) == key:
+            if self._rank(line, now) == key:
                 return line
-            self._by_use.put(line, line.rank(now))
+            self._by_use.put(line, self._rank(line, now))
         raise LookupError("nobody waits")

@@ -13,7 +13,6 @@ async def take_room(lease: Lease, seats: Seats | None, cost: int, sender: Sender
     """Raises LimitExceeded (503) once it has waited ``max_wait`` in all."""
     capacity, most_waited = lease.capacity, lease.waited + lease.max_wait
     if seats is not None:
-        await capacity.pacer.arrive(lease.max_wait)
         await _take_seat(lease, seats, most_waited, sender)
     wanted = capacity.pools_for(cost)
     if not wanted or any(lease.try_take(pool, amount) for pool, amount in wanted.items()):
@@ -30,17 +29,20 @@ async def take_room(lease: Lease, seats: Seats | None, cost: int, sender: Sender
 
 
 async def _take_seat(lease: Lease, seats: Seats, most_waited: float, sender: Sender) -> None:
-    if lease.try_take(seats, 1):
+    def may_refuse() -> bool:
+        return seats.may_refuse(lease.max_wait, clock())
+
+    if seats in lease.held or lease.try_take(seats, 1):
         return
     clock, queue = lease.capacity.clock, lease.capacity.queues.get(seats)
     patience = most_waited - lease.waited
     if queue is not None and seats.is_hopeless(queue, lease.client, patience, clock()):
         raise busy(seats.cap.rule, seats.cap.amount, queue.retry_after(clock()))
-    if not seats.is_full:
+    if seats.empty > 0:
         patience = max(patience, _PACING_WAIT)
     await sender.store()
     try:
-        queue = await lease.take({seats: 1}, patience, seats.cap, sender)
+        queue = await lease.take({seats: 1}, patience, seats.cap, sender, may_refuse=may_refuse)
     except LimitExceeded:
         seats.refused_at = clock()
         raise

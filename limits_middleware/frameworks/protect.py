@@ -135,7 +135,7 @@ class Protection:
 
             guard = RequestBodyLimitMiddleware(guard, picked.own_limits["max_body_size"])
         await guard(scope, receive, send)
-        if scope["type"] == "http" and scope["limits"].has_left:
+        if scope["limits"].has_left and scope["type"] == "http" and self.app.user_middleware:
             with suppress(OSError):
                 await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
 

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 UNLIMITED = 1 << 62
 """Stands for "no cap". It leaves room to add to it in 64 bits."""
+AUTO = UNLIMITED + 1
+"""Stands for a cap that is found by measuring. Until then there is none."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 

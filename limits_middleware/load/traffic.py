@@ -131,7 +131,7 @@ async def _offer(
     if finding is None and offered < _NEAR_THE_RATE * rate:
         finding = Finding(INCONCLUSIVE, "this machine can't send so many: lower --rate")
     elif finding is None and late > _MOST_LATE * len(outcomes):
-        finding = Finding(FAILED, "over a tenth of the answers were late: set max_concurrent")
+        finding = Finding(FAILED, "over a tenth of the answers were late")
     elif finding is None and not good:
         finding = troubles[0] if troubles else Finding(INCONCLUSIVE, NEEDS_A_SAMPLE)
     note = f"offered {offered:,.0f} a second; goodput {goodput:,.0f} a second, within {within:g} s"

@@ -19,28 +19,12 @@ except ImportError as error:
     raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
 
 from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.observe.gauges import GAUGES, ROUTE_GAUGES, ByRoute
 from limits_middleware.observe.usage import BUCKETS, Usage, label_of
 from limits_middleware.policy.compiled import Route
 from limits_middleware.rules.table import Cap
 from limits_middleware.scan.verdict import Verdict
 
-_GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
-    "limits_budget_bytes": ("The memory budget.", lambda c: int(c.budget.amount)),
-    "limits_budget_in_use_bytes": (
-        "The cost of the requests that are running.",
-        lambda c: c.reserve.used + c.main.used - c.bodies.used,
-    ),
-    "limits_held_bytes": (
-        "Memory taken by bodies that are arriving or waiting.",
-        lambda c: c.small_bodies.used + c.bodies.used,
-    ),
-    "limits_waiting_requests": ("Requests waiting for a seat or for memory.", lambda c: c.waiting),
-    "limits_active_clients": (
-        "Clients that have or wait for room.",
-        Capacity.count_clients,
-    ),
-    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.disk.used),
-}
 _USAGE_LABELS = ("route", "path", "limit")
 _BATCH = 1024  # requests
 _DELAY = 0.05  # seconds
@@ -80,20 +64,20 @@ class Metrics:
             "limits_wait_seconds", "How long the admitted requests that had to wait did so.",
             ("route",), buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30), registry=registry,
         )  # fmt: skip
-        self._seats = Gauge(
-            "limits_seats_in_use", "Requests in the app, on a route with seats.",
-            ("route",), registry=registry, multiprocess_mode="livesum",
-        )  # fmt: skip
+        self._route_gauges = {
+            Gauge(name, text, ("route",), registry=registry, multiprocess_mode="livesum"): read
+            for name, (text, read) in ROUTE_GAUGES.items()
+        }
         self._store_down = Gauge(
             "limits_quota_store_down", "Processes that count for themselves, as their store fails.",
             registry=registry, multiprocess_mode="livesum",
         )  # fmt: skip
         self._gauges = {
             Gauge(name, text, registry=registry, multiprocess_mode="livesum"): read
-            for name, (text, read) in _GAUGES.items()
+            for name, (text, read) in GAUGES.items()
         }
         # Each by itself, since a scrape may ask for only some.
-        for metric in (self._decisions, self._usage, self._seats, *self._gauges):
+        for metric in (self._decisions, self._usage, *self._route_gauges, *self._gauges):
             metric.collect = partial(self._collect, metric.collect)  # type: ignore[method-assign]
 
     def count(self, route: str, decision: str, limit: str) -> None:
@@ -174,7 +158,7 @@ class Metrics:
         self._store_down.inc(1 if is_down else -1)
 
     def follow(self, capacity: Capacity) -> None:
-        follower = _Follower(self._gauges, self._seats, capacity)
+        follower = _Follower(self._gauges, self._route_gauges, capacity)
         self._followers.append(follower)
         if self._is_shared:
             capacity.on_change = partial(self._changed, follower)
@@ -192,10 +176,13 @@ class _Follower:
     """
 
     def __init__(
-        self, gauges: dict[Gauge, Callable[[Capacity], int]], seats: Gauge, capacity: Capacity
+        self,
+        gauges: dict[Gauge, Callable[[Capacity], int]],
+        route_gauges: dict[Gauge, ByRoute],
+        capacity: Capacity,
     ) -> None:
-        self._gauges, self._seats, self._capacity = gauges, seats, capacity
-        self._seats_shown: dict[str, int] = {}
+        self._gauges, self._route_gauges, self._capacity = gauges, route_gauges, capacity
+        self._shown_by_route: dict[tuple[Gauge, str], int] = {}
         self._shown = dict.fromkeys(gauges, 0)
         self.has_served = False
         self.update()
@@ -207,10 +194,11 @@ class _Follower:
             if change := read(capacity) - self._shown[gauge]:
                 self._shown[gauge] += change
                 gauge.inc(change)
-        for route, seats in [*capacity.seats.items()]:
-            if change := seats.taken.used - self._seats_shown.get(route, 0):
-                self._seats_shown[route] = seats.taken.used
-                self._seats.labels(route).inc(change)
+        for gauge, read_all in self._route_gauges.items():
+            for route, value in read_all(capacity).items():
+                if value != (shown := self._shown_by_route.get((gauge, route))):
+                    self._shown_by_route[gauge, route] = value
+                    gauge.labels(route).inc(value - (shown or 0))
 
     def before_fork(self) -> None:
         if not self.has_served:

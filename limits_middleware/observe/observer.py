@@ -63,6 +63,12 @@ class Observer:
             except Exception:
                 self.hook_failed("the on_refusal hook")
 
+    def limited(self, route: str, cause: str | None) -> None:
+        """An automatic limit has begun on one of the app's routes, or (None) it has ended."""
+        route = route.partition(" | ")[0]
+        line = f"limiting {route}: {cause}" if cause else f"no longer limiting {route}"
+        self.log.write(("limiting",), line)
+
     def store_changed(self, cause: str | None) -> None:
         """The quota store has begun to fail, for this cause, or (None) it is back."""
         if cause is None:

@@ -10,7 +10,7 @@ from limits_middleware.policy.matching import Match, Router
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.settings import resolve_settings
 from limits_middleware.refusal import format_amount, name_of
-from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.amounts import AUTO, UNLIMITED
 from limits_middleware.rules.errors import PolicyError, at
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.options import (
@@ -46,7 +46,8 @@ class Route:
     own: Mapping[str, Any]  # the settings that it gave itself
     enforced: bool  # it is not a dry run
     holds: bool  # the app is called only once the whole body has passed
-    has_seats: bool
+    has_seats: bool  # it has a number for them, in all or for each client
+    is_automatic: bool  # its seats are found by measuring
     owner: str  # the route whose seats it uses
     quotas: tuple[Quota, ...]
     grace: int  # seconds before min_rate applies
@@ -109,6 +110,7 @@ def compile_route(
         enforced=settings.mode == "enforce",
         holds=settings.hold and settings.mode == "enforce",
         has_seats=has_seats,
+        is_automatic=settings.mode == "enforce" and settings.max_concurrent == AUTO,
         owner=(given.owner or given.name) if given else DEFAULT_ROUTE,
         quotas=quotas,
         grace=grace,

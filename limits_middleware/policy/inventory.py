@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from limits_middleware.limits import Limit
 from limits_middleware.policy.compiled import DEFAULT_ROUTE, CompiledPolicy, Route
 from limits_middleware.refusal import name_of
-from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.amounts import AUTO, UNLIMITED
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.options import (
     CLAMPS,
@@ -47,7 +47,10 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
     for key, option in ROUTE_SETTINGS.items():
         if not option.unit or option.family not in ("", *route.plan.format.families):
             continue
-        if (amount := getattr(route.settings, key)) != option.off:
+        if (amount := getattr(route.settings, key)) == AUTO:
+            row = _row(route.name, None, key, None, option.unit, "auto", names)
+            yield row | {"source": "default"}
+        elif amount != option.off:
             yield _row(route.name, None, key, amount, option.unit, _overflow(key, route), names)
         elif key in route.own and route.name != DEFAULT_ROUTE:
             yield _row(route.name, None, key, None, option.unit, "off", names)

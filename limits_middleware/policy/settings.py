@@ -11,7 +11,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from limits_middleware.dialects import DIALECTS
-from limits_middleware.rules.amounts import parse_seconds, parse_share
+from limits_middleware.rules.amounts import AUTO, parse_seconds, parse_share
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, named, resolve
 from limits_middleware.rules.options import SETTINGS, Option
@@ -74,6 +74,8 @@ def resolve_settings(
 def _amount(option: Option, value: object, names: LimitTable) -> float:
     if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
         return option.off
+    if option.default == "auto" == str(value).strip().lower() and "auto" not in names:
+        return AUTO
     if option.unit == "share":
         return parse_share(value)
     is_duration = option.unit == "seconds" and named(value, names) is None

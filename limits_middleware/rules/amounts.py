@@ -5,6 +5,7 @@ import re
 from decimal import Decimal
 from typing import TypeAlias
 
+from limits_middleware.limits.limit import AUTO as AUTO
 from limits_middleware.limits.limit import UNLIMITED as UNLIMITED
 from limits_middleware.rules.errors import PolicyError, unknown
 

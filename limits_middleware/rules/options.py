@@ -177,8 +177,9 @@ class RouteSettings:
     min_rate: Annotated[int, Option("bytes/s", 408, "arrived more slowly than {}",
         default="DEFAULT_MIN_RATE", off=0)]
     """The average, judged after the first 10 s."""
-    max_concurrent: Annotated[int, Option("items", 503, overflow="wait", may_be_zero=False)]
-    """Seats: requests in the app at once."""
+    max_concurrent: Annotated[int, Option("items", 503,
+        default="auto", overflow="wait", may_be_zero=False)]
+    """Seats: requests in the app at once. ``"auto"`` finds a limit when the app is overloaded."""
     max_concurrent_per_client: Annotated[int, Option("items", 429, "has more than {} at once",
         "requests", may_be_zero=False)]
     """One client's requests that are waiting, or not yet answered."""

@@ -6,6 +6,7 @@ returns None, and a full Inspection decides.
 
 import re
 from array import array
+from collections.abc import Sequence
 from operator import gt
 
 from limits_middleware.rules.table import FREE, STRING, Node, Table
@@ -24,7 +25,7 @@ NO_BODY = Verdict()
 
 # A named tuple's own constructor would take a tenth of all the time that a small request has.
 _new = tuple.__new__
-_AFTER_SIZE, _AFTER_CALLER = NO_BODY[2:], NO_BODY[5:]
+_AFTER_SIZE, _AFTER_TALLIES, _AFTER_CALLER = NO_BODY[2:], NO_BODY[3:], NO_BODY[5:]
 
 
 def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict | None:
@@ -36,9 +37,13 @@ def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict |
         return NO_BODY._replace(tallies=tallies) if tallies else NO_BODY
     if type(body) is not bytes or (size := len(body)) > plan.glance_size or body[0] not in b"{[":
         return None
-    if tallies is None and plan.whole_cost is not None:
-        cost = plan.whole_cost(plan.root, body)
+    if (whole_cost := plan.whole_cost) is not None and tallies is None:
+        cost = whole_cost(plan.root, body)
         return None if cost is None else _new(Verdict, (cost, size) + _AFTER_SIZE)  # noqa: RUF005
+    if whole_cost is not None and tallies is not None:
+        cost = whole_cost(plan.root, body, tally := plan.blank_tally[:])
+        first = cost, size, ((plan.json.caps, tally), *tallies)
+        return None if cost is None else _new(Verdict, first + _AFTER_TALLIES)
     verdict = plan.format.glance(plan, body) if plan.format.glance else None
     return (
         verdict._replace(tallies=(*verdict.tallies, *tallies)) if verdict and tallies else verdict
@@ -80,23 +85,33 @@ def glance_at_query(table: Table, query: bytes) -> "array[int] | None":
     """The tally of a query that passes as it is."""
     if table.costs or not _PLAIN_QUERY.fullmatch(query):
         return None
-    nodes, tally = table.nodes, table.new_tally()
+    nodes, maxima, tally = table.nodes, table.maxima, table.new_tally()
     root = nodes[table.roots[None]]
-    for pair in query.removesuffix(b"&").split(b"&"):
-        name, _, written = pair.partition(b"=")
-        if (index := root.keys.get(name, root.other_key)) == FREE:
+    for pair in query.split(b"&"):
+        name, _, value = pair.partition(b"=")
+        if not name or (index := root.keys.get(name, root.other_key)) == FREE:
             continue
-        node, value = nodes[index], written if written.isalnum() else unquote(written)
+        if not value.isalnum():
+            value = unquote(value)
+        node, size = nodes[index], len(value)
         if node.watched and (node.media or not _needs_no_clamp(value, node)):
             return None
-        for slot in node.counts:
-            tally[slot] += 1
-        for slot in node.totals:
-            tally[slot] += len(value)
-        if (slot := node.bytes_cap) and len(value) > tally[slot]:
-            tally[slot] = len(value)
-        if (slot := node.chars_cap) and (chars := len(value.decode("utf-8", "replace"))) > tally[
-            slot
-        ]:
-            tally[slot] = chars
-    return None if any(map(gt, tally, table.maxima)) else tally
+        if (node.counts or node.totals) and not _adds_up(node, size, tally, maxima):
+            return None
+        if (slot := node.bytes_cap) and size > tally[slot]:
+            if size > maxima[slot]:
+                return None
+            tally[slot] = size
+        if (slot := node.chars_cap) and size > tally[slot]:
+            if (chars := len(value.decode("utf-8", "replace"))) > maxima[slot]:
+                return None
+            tally[slot] = max(chars, tally[slot])
+    return tally
+
+
+def _adds_up(node: Node, size: int, tally: "array[int]", maxima: Sequence[int]) -> bool:
+    for slot in node.counts:
+        tally[slot] += 1
+    for slot in node.totals:
+        tally[slot] += size
+    return not any(map(gt, tally, maxima))

@@ -14,6 +14,7 @@ from limits_middleware import LimitExceeded, Policy
 from limits_middleware.capacity.buffer import pin
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.lease import Lease
+from limits_middleware.capacity.seats import Seats
 from limits_middleware.capacity.waiting import take_room
 
 MIB, SEATS, PATIENCE = 2**20, (1, 3), 1000
@@ -118,11 +119,10 @@ class Model(RuleBasedStateMachine):
     def nobody_waits_who_could_go(self):
         for pool, queue in self.capacity.queues.items():
             for client, line in queue.lines.items():
-                head = line.head
+                head = next(iter(line.waiters))
                 may_overtake = pool.by_client.get(client, 0) + head.amount <= pool.overtaking
                 assert not (
-                    may_overtake
-                    and head.amount <= pool.free()
+                    (isinstance(pool, Seats) or (may_overtake and head.amount <= pool.free()))
                     and pool.fits(client, head.amount, head.own)
                 )
 

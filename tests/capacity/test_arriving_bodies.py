@@ -137,7 +137,7 @@ async def test_one_byte_chunks_cost_no_more_than_their_bytes():
         pass
 
     held, spy = [], Spy()
-    app = LimitsMiddleware(spy)
+    await call(app := LimitsMiddleware(spy), request="POST /")
     await anyio.sleep(0)
     tracemalloc.start()
     try:

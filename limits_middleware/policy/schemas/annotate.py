@@ -31,7 +31,8 @@ def annotate_in_place(annotated: dict[str, Any], policy: Policy, prefix: str | N
     for method, paths, _, operation, _ in operations(annotated, prefix):
         routes = (policy.compiled.router.find_template(method, path) for path in paths)
         route = max(routes, key=lambda route: route is not policy.compiled.default)
-        rows = [row for row in route_rows(route, policy.limits) if row["rule"] != "cost"]
+        rows = [*route_rows(route, policy.limits)]
+        rows = [row for row in rows if row["overflow"] != "auto" and row["rule"] != "cost"]
         if "requestBody" not in operation and method in ("GET", "HEAD", "DELETE", "OPTIONS"):
             rows = [
                 row

@@ -25,7 +25,7 @@ class Program:
     def spans(self, tally: array[int], node: int, body: bytes, offset: int, /) -> list[int] | None:
         """The twin of the function in whole.py."""
 
-    def cost(self, node: int, body: bytes, /) -> int | None:
+    def cost(self, node: int, body: bytes, tally: array[int] = ..., /) -> int | None:
         """``json_cost``, if ``body`` is one document that a Scanner reads without any event."""
 
     def lines(

@@ -33,7 +33,7 @@ class Prepared(NamedTuple):
 
     new_scanner: NewScanner
     spans: "Callable[[array[int], int, bytes, int], list[int] | None]"
-    cost: Callable[[int, bytes], int | None]
+    cost: Callable[..., int | None]
     lines: Callable[..., tuple[int, int, int, int, int]] | None = None
 
 

@@ -54,6 +54,9 @@ class Mark:
     refusal: Refusal | None = None
 
 
+_NO_TEXTS = [b""] * (_ARGUMENTS + 1)
+
+
 @cache
 def _program(mcp: bool, max_depth: int) -> tuple[Table, Prepared]:
     table = Table()
@@ -187,19 +190,20 @@ def plain_call(body: bytes, mcp: bool) -> tuple[Caller, str, str | None, int] | 
     table, prepared = _program(mcp, 0)
     if body[0] != _BRACE or not (spans := prepared.spans(table.new_tally(), _ROOT, body, 0)):
         return None
-    texts: dict[int, bytes] = {}
-    offset, arguments = 0, _ARGUMENTS if mcp else _PARAMS
+    texts, offset, arguments = _NO_TEXTS[:], 0, _ARGUMENTS if mcp else _PARAMS
     for at in range(3, len(spans), 3):  # the first is the root
-        if (node := spans[at]) in texts:
+        if texts[node := spans[at]]:
             return None
-        texts[node] = body[spans[at + 1] : spans[at + 2]] if node not in _LARGE else b""
-        offset = spans[at + 1] if node == arguments else offset
-    written = b"%b %b %b" % (texts.get(_METHOD, b""), texts.get(_NAME, b""), texts.get(_ID, b""))
+        texts[node] = b"-" if node in _LARGE else body[spans[at + 1] : spans[at + 2]]
+        if node == arguments:
+            offset = spans[at + 1]
+    written = b" ".join((texts[_METHOD], texts[_NAME], texts[_ID]))
     if not (found := _PLAIN_CALL.fullmatch(written.decode("latin-1"))):
         return None
     method, name, number, text = found.groups()
     id = int(number) if number else text
-    return Caller(id, mcp and method == "tools/call", id is None), method, name, offset
+    caller = Caller._make((id, mcp and method == "tools/call", id is None))
+    return caller, method, name, offset
 
 
 def _usable_id(written: bytes) -> str | int | float | None:

@@ -10,9 +10,12 @@ from limits_middleware.scan.json.events import CLOSE, OPEN
 MOST_SPANS = 64
 
 
-def cost(program: exact.Program, node: int, body: bytes, /) -> int | None:
-    """None means that the document doesn't pass, or has a watched value."""
-    scanner = python.Scanner(program, tally := program.blank_tally[:], node)
+def cost(
+    program: exact.Program, node: int, body: bytes, tally: "array[int] | None" = None, /
+) -> int | None:
+    """None means that the document doesn't pass, or has a watched value. A tally must be blank."""
+    tally = program.blank_tally[:] if tally is None else tally
+    scanner = python.Scanner(program, tally, node)
     return None if scanner.feed(body) or scanner.finish() else json_cost(len(body), tally)
 
 

@@ -308,13 +308,24 @@ static PyObject *cost(PyObject *object, PyObject *const *args, Py_ssize_t count)
     char *data;
     Py_ssize_t length;
     size_t node;
-    if (!require(count == 2, "the number of arguments") || !read_node_index(&self->program, args[0], &node) ||
-        PyBytes_AsStringAndSize(args[1], &data, &length) < 0)
+    if (!require(count == 2 || count == 3, "the number of arguments") ||
+        !read_node_index(&self->program, args[0], &node) || PyBytes_AsStringAndSize(args[1], &data, &length) < 0)
         return NULL;
     memset(self->spare_tally, 0, self->program.slot_count * sizeof(int64_t));
     scanner_restart(&self->scanner, self->spare_tally, node);
     if (!passes_rest(&self->scanner, (const uint8_t *)data, (size_t)length, NULL))
         Py_RETURN_NONE;
+    if (count == 3) { /* The caller wants a copy of the tally. */
+        Py_buffer tally;
+        if (PyObject_GetBuffer(args[2], &tally, PyBUF_WRITABLE) < 0)
+            return NULL;
+        bool usable = is_tally(&self->program, &tally);
+        if (usable)
+            memcpy(tally.buf, self->spare_tally, self->program.slot_count * sizeof(int64_t));
+        PyBuffer_Release(&tally);
+        if (!usable)
+            return NULL;
+    }
     return PyLong_FromLongLong(json_cost(length, self->spare_tally));
 }
 

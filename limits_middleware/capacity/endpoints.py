@@ -1,0 +1,62 @@
+"""What is learned about each of an app's own routes.
+
+One route of a policy may cover many of the app's, and each of those is judged by itself.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from limits_middleware.capacity.pacer import Pacer
+from limits_middleware.capacity.seats import AutoSeats
+
+OTHERS = "*"
+_MOST_GUESSED, _MOST_SIBLINGS = 1000, 64
+
+
+class Endpoint:
+    def __init__(self, name: str, seats: AutoSeats) -> None:
+        self.name, self.seats = name, seats
+        self.requests = 0
+        """Those that have arrived and not ended."""
+        self.measure_at = 0.0
+        """Until then, a request that is alone here is not worth measuring."""
+        self.is_established = True
+        """A guessed name is kept only once it has had a success, so a scan leaves nothing."""
+
+
+class Endpoints:
+    """Clients choose the guessed names, so past a bound these share an endpoint."""
+
+    def __init__(self, pacer: Pacer, clock: Callable[[], float]) -> None:
+        self._pacer, self._clock = pacer, clock
+        self.by_name: dict[str, Endpoint] = {}
+        self._guessed_below, self._guessed = Counter[str](), 0
+
+    def named(self, name: str) -> Endpoint:
+        if (endpoint := self.by_name.get(name)) is None:
+            endpoint = self.by_name[name] = Endpoint(name, AutoSeats(self._pacer, self._clock()))
+        return endpoint
+
+    def guessed(self, name: str) -> Endpoint:
+        if name in self.by_name:
+            return self.by_name[name]
+        if not name or self._guessed >= _MOST_GUESSED:
+            return self.named(OTHERS)
+        if self._guessed_below[_parent(name)] >= _MOST_SIBLINGS:
+            return self.named(f"{_parent(name)}/{{other}}")
+        self._guessed_below[_parent(name)] += 1
+        self._guessed += 1
+        endpoint = self.named(name)
+        endpoint.is_established = False
+        return endpoint
+
+    def forget(self, endpoint: Endpoint) -> None:
+        if self.by_name.pop(endpoint.name, None) is not None:
+            parent, self._guessed = _parent(endpoint.name), self._guessed - 1
+            self._guessed_below[parent] -= 1
+            if not self._guessed_below[parent]:
+                del self._guessed_below[parent]
+
+
+def _parent(name: str) -> str:
+    return name.rpartition("/")[0]

@@ -1,0 +1,52 @@
+"""The metrics that are read off a Capacity: each one's name, its help, and how to read it."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.capacity.endpoints import Endpoint
+from limits_middleware.rules.amounts import UNLIMITED
+
+ByRoute: TypeAlias = Callable[[Capacity], dict[str, int]]
+
+
+def _endpoints(capacity: Capacity) -> list[Endpoint]:
+    """A name that may yet be forgotten would leave its label behind."""
+    return [one for one in [*capacity.endpoints.by_name.values()] if one.is_established]
+
+
+def _seats_in_use(capacity: Capacity) -> dict[str, int]:
+    numbered = {route: seats.taken.used for route, seats in [*capacity.seats.items()]}
+    automatic = {one.name: one.seats.used for one in _endpoints(capacity)}
+    return {name: numbered.get(name, 0) + automatic.get(name, 0) for name in numbered | automatic}
+
+
+def _seat_limits(capacity: Capacity) -> dict[str, int]:
+    limits = {one.name: one.seats.limit for one in _endpoints(capacity)}
+    for route, seats in [*capacity.seats.items()]:
+        if numbers := [limit for limit in [*seats.by_limit] if limit < UNLIMITED]:
+            limits[route] = max(numbers)
+    return limits
+
+
+GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
+    "limits_budget_bytes": ("The memory budget.", lambda c: int(c.budget.amount)),
+    "limits_budget_in_use_bytes": (
+        "The cost of the requests that are running.",
+        lambda c: c.reserve.used + c.main.used - c.bodies.used,
+    ),
+    "limits_held_bytes": (
+        "Memory taken by bodies that are arriving or waiting.",
+        lambda c: c.small_bodies.used + c.bodies.used,
+    ),
+    "limits_waiting_requests": ("Requests waiting for a seat or for memory.", lambda c: c.waiting),
+    "limits_active_clients": (
+        "Clients that have or wait for room.",
+        Capacity.count_clients,
+    ),
+    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.disk.used),
+}
+ROUTE_GAUGES: dict[str, tuple[str, ByRoute]] = {
+    "limits_seats_in_use": ("Requests in the app, on a route with seats.", _seats_in_use),
+    "limits_concurrency_limit": ("A route's seats. It is 0 while there is no limit.", _seat_limits),
+}
