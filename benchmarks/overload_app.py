@@ -53,7 +53,7 @@ async def stream() -> StreamingResponse:
             yield b"data: news\n\n"
             await anyio.sleep(1)
 
-    return StreamingResponse(events())
+    return StreamingResponse(events(), headers={"connection": "close"})
 
 
 @app.websocket("/socket")
