@@ -9,6 +9,7 @@ BENCHMARKS = (
     "uploads",
     "cost",
     "memory",
+    "hungry",
     "formats",
     "images",
     "dearest",

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 _COMMANDS = {
     "uvicorn": "uvicorn --no-access-log --backlog 4096 --port {port}",
     "granian": "granian --interface asgi --host 127.0.0.1 --port {port}",
+    "gunicorn": "gunicorn --worker-class asgi --bind 127.0.0.1:{port}",
     "daphne": "daphne --bind 127.0.0.1 --port {port}",
     "hypercorn": "hypercorn --bind 127.0.0.1:{port}",
 }

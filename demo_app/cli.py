@@ -151,7 +151,7 @@ def _serve(options: argparse.Namespace) -> None:
     hosts = [*options.allow_host, options.host] if options.allow_host or on_loopback else []
     access = {"hosts": hosts, "token": token, "on_loopback": on_loopback}
     os.environ["LIMITS_DEMO_ACCESS"], arguments = json.dumps(access), _memory_arguments(options)
-    os.environ["WEB_CONCURRENCY"] = str(options.workers)  # the default budget is divided by it
+    os.environ["WEB_CONCURRENCY"] = str(options.workers)  # The default budget is divided by it.
     os.environ["LIMITS_DEMO"] = json.dumps(arguments)
     with Memory(**arguments) as memory:  # fail here, once and clearly, rather than in each worker
         max_message = memory.policy.limits.MAX_COMPILE_BODY_BYTES + _WEBSOCKET_MARGIN

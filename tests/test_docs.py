@@ -162,7 +162,7 @@ def limits_page():
     for row in (rows[name] for name in policy.limits):
         value = (
             "varies"
-            if row["limit"] == "DEFAULT_BUDGET"
+            if row["limit"] in ("DEFAULT_BUDGET", "DEFAULT_MAX_MEMORY")
             else "off"
             if row["value"] is None
             else format_amount(row["value"], row["unit"])
@@ -183,7 +183,7 @@ def described(kind):
 def default_of(name):
     option, compiled = OPTIONS[name], Policy().compiled
     value = getattr(compiled.default.settings if name in ROUTE_SETTINGS else compiled.process, name)
-    if name in ("budget", "errors"):
+    if name in ("max_memory", "budget", "errors"):
         return "varies"
     if option.default == "auto":
         return '`"auto"`'

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
+from limits_middleware import machine
 from limits_middleware.asgi.clients import identifier
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease
+from limits_middleware.capacity.memory import Memory, unreadable
 from limits_middleware.capacity.quotas.counts import Quotas
 from limits_middleware.capacity.regulator import Regulator
 from limits_middleware.frameworks.layers import PathReader
@@ -18,11 +20,14 @@ from limits_middleware.frameworks.naming import RouteNames, guessed_name
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
+from limits_middleware.refusal import name_of
+from limits_middleware.rules.amounts import UNLIMITED
 
 if TYPE_CHECKING:
     from limits_middleware.capacity.quotas.store import Store
 
 _DRY_RUN_SHARE = 1 / 8  # of the budget
+_OF_CONTAINER = "DEFAULT_MAX_MEMORY"
 _MOST_KEPT_PATHS, _LONGEST_KEPT_PATH = 4096, 256
 
 
@@ -48,10 +53,21 @@ class Gate:
         # protect() replaces these two, with functions that ask the app's router.
         self.find_route, self.name_of = self._find_route, self._name_of
         self.regulator = Regulator(self.capacity, observer.limited)
+        self.memory = self.capacity.memory = self._measure_memory()
         self.endpoint_at: dict[tuple[str, str], Endpoint] = {}
         """By method and path: what ``find_endpoint`` has lately found."""
         self.has_metrics = observer.metrics is not None
         observer.started(self.capacity)
+
+    def _measure_memory(self) -> Memory | None:
+        if (most := self.process.max_memory) == UNLIMITED:
+            return None
+        try:
+            is_shared = self.limits.source_of(most) == "default" and name_of(most) == _OF_CONTAINER
+            return Memory(self.capacity, self.observer.memory_changed, is_shared=is_shared)
+        except machine.ERRORS as error:
+            self.observer.memory_changed(unreadable(error))
+            return None
 
     def _open_store(self) -> "Store | None":
         if self.process.quota_store is None:

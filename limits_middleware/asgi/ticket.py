@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from starlette.types import Message, Scope, Send
 
 from limits_middleware.asgi.admission import Admission
+from limits_middleware.asgi.measurement import Measurement
 from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease, Sender
 from limits_middleware.capacity.quotas.counts import Charge, charges_for
@@ -29,43 +30,38 @@ class Ticket(Admission):
     It doesn't keep the scope, which keeps it: that cycle would outlive the request.
     """
 
-    __slots__ = ("_began", "_endpoint", "_is_measured", "gate", "has_left")
+    __slots__ = ("_endpoint", "_measurement", "gate", "has_left")
 
     def __init__(self, gate: "Gate", route: Route, lease: Lease) -> None:
         self.gate, self.route, self.lease = gate, route, lease
         self.verdict = NO_BODY
         self.has_left = False
         """Its client went away before it could run."""
-        self._is_measured = False
         self._endpoint: Endpoint | None = None
-        self._began: float | None = None
-        """If it is measured: when it went into the app, until its response starts."""
+        self._measurement: Measurement | None = None
 
     def arrive(self, scope: Scope, send: Send) -> Send:
         """Count an HTTP request in. Returns the ``send`` for it.
 
-        A request that is alone on its route can't have queued, so it needs no automatic seat. Only
-        some of those are measured, to learn how quick the route can be.
+        A request that is alone on its route can't have queued, and would get memory in any case.
+        So if the route is cheap, only a few such requests are measured.
         """
-        route, capacity = self.route, self.lease.capacity
-        capacity.pacer.arrivals += 1
-        if route.is_automatic:
-            endpoint = self.gate.endpoint_at.get((scope["method"], scope["path"]))
-            endpoint = self._endpoint = endpoint or self.gate.find_endpoint(scope, route)
+        route, gate = self.route, self.gate
+        (pacer := gate.capacity.pacer).arrivals += 1
+        if route.is_automatic or (route.enforced and gate.memory is not None):
+            endpoint = gate.endpoint_at.get((scope["method"], scope["path"]))
+            endpoint = self._endpoint = endpoint or gate.find_endpoint(scope, route)
             endpoint.requests += 1
-            if (
-                endpoint.requests > 1
-                or capacity.pacer.is_closed
-                or capacity.clock() > endpoint.measure_at
-            ):
-                self._is_measured = True
+            is_due = gate.capacity.clock() > endpoint.measure_at
+            if is_due or endpoint.requests > 1 or pacer.is_closed:
+                self._measurement = Measurement(gate, endpoint, self.lease, is_due)
                 return self._following(send)
         return self._following(send) if route.has_seats else send
 
     def end(self) -> None:
         """Return all that it has taken."""
-        if self._began is not None:
-            self._answered(failed=True)
+        if self._measurement is not None:
+            self._measurement.end()
         self.lease.close()
         if (endpoint := self._endpoint) is not None:
             endpoint.requests -= 1
@@ -75,7 +71,7 @@ class Ticket(Admission):
     async def admit(
         self, verdict: Verdict, sender: Sender, *, seat: bool = True, quota: bool = True
     ) -> Refusal | None:
-        """Take a seat, the cost and the quotas for a request that has passed, or say why not.
+        """Take a seat, memory and the quotas for a request that has passed, or say why not.
 
         Quotas are checked first, so that a client with none left doesn't wait, and charged last,
         so that a request which is refused for anything else uses none.
@@ -83,47 +79,51 @@ class Ticket(Admission):
         route, lease, self.verdict = self.route, self.lease, verdict
         if verdict.refusal is not None:
             return verdict.refusal
+        measurement = self._measurement
         try:
             charges = self.check_quotas(verdict.size) if route.quotas and quota else None
-            cost, capacity, seats = verdict.cost if route.enforced else 0, lease.capacity, None
-            if self._is_measured or (route.has_seats and seat):
+            cost, capacity, seats, claim = verdict.cost * route.enforced, lease.capacity, None, None
+            if measurement is not None or (route.has_seats and seat):
                 if capacity.clock() >= capacity.pacer.check_at:
                     await capacity.pacer.check(lease.max_wait)
                 seats = self._claim_seat()
+                claim = None if measurement is None else measurement.claim(verdict)
             if (seats is not None and not lease.try_take(seats, 1)) or (
                 cost
                 and not (cost <= capacity.small_cost and lease.try_take(capacity.reserve, cost))
             ):
-                await take_room(lease, seats, cost, sender)
+                await take_room(lease, seats, cost, sender, claim)
+            elif claim is not None and not claim.try_start():
+                await take_room(lease, seats, 0, sender, claim)
             if charges:
                 await self.gate.quotas.charge(charges, lease)
         except LimitExceeded as error:
             self.verdict = verdict._replace(refusal=error.refusal)
             return error.refusal
-        if self._is_measured:
-            self._began = capacity.clock()
+        if measurement is not None:
+            measurement.begin()
         return None
 
     def _claim_seat(self) -> Seats | None:
         """The seats to wait for. Raises LimitExceeded (429) if the client has its most already."""
-        lease, route, endpoint = self.lease, self.route, self._endpoint
+        lease, route = self.lease, self.route
         if (most := route.settings.max_concurrent_per_client) < UNLIMITED:
             claimed = lease.capacity.seats[route.owner].claimed
             if claimed.by_client.get(lease.client, 0) >= most:
                 raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
             lease.try_take(claimed, 1)
-        if endpoint is None:
-            return lease.capacity.seats[route.owner].up_to(route.settings.max_concurrent)
-        if endpoint.seats.is_reported or lease.capacity.pacer.is_closed:
-            self.gate.regulator.watch(endpoint)
-        return endpoint.seats if self._is_measured else None
+        if route.is_automatic:
+            return None if self._measurement is None else self._measurement.automatic_seats()
+        if not route.has_seats:
+            return None
+        return lease.capacity.seats[route.owner].up_to(route.settings.max_concurrent)
 
     def _following(self, send: Send) -> Send:
-        """An automatic seat ends when the response starts, and a client's count when that ends."""
+        """A client's own count of requests ends with the response, not with a background task."""
 
         def send_followed(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start" and self._began is not None:
-                self._answered(failed=message["status"] >= 400)
+            if message["type"] == "http.response.start" and self._measurement is not None:
+                self._measurement.answered(failed=message["status"] >= 400)
             elif (
                 self.route.has_seats
                 and message["type"] == "http.response.body"
@@ -133,12 +133,6 @@ class Ticket(Admission):
             return send(message)
 
         return send_followed
-
-    def _answered(self, *, failed: bool) -> None:
-        endpoint, began, self._began = self._endpoint, self._began, None
-        assert endpoint is not None and began is not None
-        self.gate.regulator.answered(endpoint, began, failed=failed)
-        self.lease.release((endpoint.seats,))
 
     def add_cost(self, cost: int) -> None:
         """For what a request turns out to need once it runs. It can't wait, so others must."""

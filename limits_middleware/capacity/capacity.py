@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from limits_middleware.capacity.endpoints import Endpoints
 from limits_middleware.capacity.pacer import Batch, Pacer
@@ -18,6 +19,9 @@ from limits_middleware.capacity.seats import RouteSeats, Seats
 from limits_middleware.capacity.spool import Spool
 from limits_middleware.rules.options import ProcessSettings
 from limits_middleware.rules.table import Cap
+
+if TYPE_CHECKING:
+    from limits_middleware.capacity.memory import Memory
 
 
 class Capacity:
@@ -58,6 +62,8 @@ class Capacity:
         self.endpoints = Endpoints(self.pacer, clock)
         self.seats: dict[str, RouteSeats] = defaultdict(lambda: RouteSeats(self.pacer))
         """By route."""
+        self.memory: Memory | None = None
+        """Measured memory, unless that is off."""
         self.sockets = Pool()
         """Open WebSockets, which may hold nothing else. Only the metrics want them counted."""
 

@@ -6,7 +6,9 @@ One route of a policy may cover many of the app's, and each of those is judged b
 from collections import Counter
 from collections.abc import Callable
 
+from limits_middleware.capacity.growth import CHEAP, Growths
 from limits_middleware.capacity.pacer import Pacer
+from limits_middleware.capacity.pool import Pool
 from limits_middleware.capacity.seats import AutoSeats
 
 OTHERS = "*"
@@ -19,9 +21,19 @@ class Endpoint:
         self.requests = 0
         """Those that have arrived and not ended."""
         self.measure_at = 0.0
-        """Until then, a request that is alone here is not worth measuring."""
+        """When the next request is due to be measured in full."""
         self.is_established = True
         """A guessed name is kept only once it has had a success, so a scan leaves nothing."""
+        self.growths = Growths()
+        self.allowance: Pool | None = None
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it has had a success, and its requests take next to no memory."""
+        growths = [*self.growths.by_class.values()]
+        return self.is_established and not any(
+            one.each >= CHEAP or (one.running and not one.proven) for one in growths
+        )
 
 
 class Endpoints:

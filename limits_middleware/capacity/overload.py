@@ -139,7 +139,7 @@ class Controller:
     def _confirm(self, former_best: float, now: float, inside: int) -> bool:
         """A cut has helped. Returns whether it showed that another may help too."""
         self.is_sure, self._has_helped, self._raises = True, True, 0
-        if has_more := self.quick < 0.85 * former_best - _TARGET / 2:
+        if has_more := self.quick < 0.9 * former_best - _TARGET / 4:
             self._lower(self.limit / 2, self.quick / 4, now, inside)
         return has_more
 
@@ -162,15 +162,16 @@ class Controller:
             # Each raise in a row is larger, and if several find no queue we are no longer sure.
             self._raises += 1
             self.is_sure &= self._raises <= 3
-            more = max(self.limit * 2 ** min(self._raises - 3, 0), self.rate * target)
+            enough = self.rate * (self._mean + target)
+            more = max(self.limit * 2 ** min(self._raises - 3, 0), enough - self.limit)
             self._set(self.limit + more, now)
             self._window.counts_from += more / self.rate  # The queue takes that long to build.
 
     def _try_too_few(self, now: float, inside: int) -> None:
-        """A little under what the work needs, in case even the best answers so far had queued."""
+        """Fewer than the work seems to need, in case even the best answers so far had queued."""
         excess = self.quick - self.best
         needed = self.rate * max(self._mean - excess, self.best)
-        self._lower(min(0.75 * needed, self.limit / 2), excess / 2, now, inside)
+        self._lower(min(0.6 * needed, self.limit / 2), excess / 2, now, inside)
 
     def _lower(self, limit: float, least_gain: float, now: float, inside: int) -> None:
         self._set(limit, now)

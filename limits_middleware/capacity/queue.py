@@ -7,7 +7,7 @@ the one that needs least is tried, since no other can fit if it doesn't. So the 
 doesn't grow with the queue.
 
 Under overload a queue may take the newest first, since not all can be served and an old request
-would get a late answer. A client that has used under half as much as the busiest, since it came,
+would get a late answer. A client that has used under a quarter of what the busiest has, since it came,
 then goes before all others. Of the rest, those whose requests are all stale go last.
 """
 
@@ -164,7 +164,7 @@ class FairQueue:
         if not self._newest_first:
             return line.used, line.held, line.number
         came = line.waiters[self._head(line)]
-        if 2 * (line.used - line.began_with) <= self._most_used - line.began_with:
+        if 4 * (line.used - line.began_with) <= self._most_used - line.began_with:
             return 0, line.held, -came
         return 1 + (now - came > self._fresh_for), line.used, -came
 

@@ -7,7 +7,7 @@ from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.loops import Ticker, threads_are_all_busy
 
-_TICK, _MEASURE_EVERY = 0.1, 0.05  # seconds
+_TICK = 0.1  # seconds
 _CALM = 2  # seconds without a backlog, after which a saturated loop counts as recovered
 
 
@@ -27,8 +27,6 @@ class Regulator:
     def answered(self, endpoint: Endpoint, began: float, *, failed: bool) -> None:
         seats, now = endpoint.seats, self._capacity.clock()
         controller = seats.controller
-        if not failed:
-            endpoint.is_established, endpoint.measure_at = True, now + _MEASURE_EVERY
         if controller.answered(began, now, seats.used, failed=failed):
             self.watch(endpoint)
             if not seats.is_reported and controller.limit < math.inf:

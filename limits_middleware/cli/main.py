@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"warning: {message}", file=sys.stderr
             )
             if options.module == "load":
-                require_extra("load", "h11", "psutil", "websockets")
+                require_extra("load", "h11", "websockets")
             code: int = import_module(f"limits_middleware.cli.{options.module}").run(options)
         sys.stdout.flush()
     except (UsageError, PolicyError) as error:

@@ -37,7 +37,7 @@ DEFAULT_MIN_RATE = refused("DEFAULT_MIN_RATE", 240, "bytes/s",
 MIN_RATE_GRACE = setting("MIN_RATE_GRACE", 10, "seconds",
     "How long a body may take before its rate is judged.")
 DEFAULT_MAX_WAIT = refused("DEFAULT_MAX_WAIT", 10, "seconds",
-    "How long a request waits for a seat, and for room in the budget.")
+    "How long a request waits for a seat and for memory.")
 SMALL_REQUEST_COST = setting("SMALL_REQUEST_COST", MIB, "bytes",
     "Up to this cost, a request doesn't queue behind large ones.")
 DEFAULT_SPOOL_AFTER = setting("DEFAULT_SPOOL_AFTER", MIB, "bytes",

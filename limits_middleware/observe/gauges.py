@@ -8,6 +8,7 @@ from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.rules.amounts import UNLIMITED
 
 ByRoute: TypeAlias = Callable[[Capacity], dict[str, int]]
+Levels: TypeAlias = Callable[[Capacity], dict[tuple[str, ...], int]]
 
 
 def _endpoints(capacity: Capacity) -> list[Endpoint]:
@@ -49,4 +50,29 @@ GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
 ROUTE_GAUGES: dict[str, tuple[str, ByRoute]] = {
     "limits_seats_in_use": ("Requests in the app, on a route with seats.", _seats_in_use),
     "limits_concurrency_limit": ("A route's seats. It is 0 while there is no limit.", _seat_limits),
+}
+
+
+def _memory_in_use(capacity: Capacity) -> dict[tuple[str, ...], int]:
+    return {(): capacity.memory.current()} if capacity.memory else {}
+
+
+def _max_memory(capacity: Capacity) -> dict[tuple[str, ...], int]:
+    return {(): int(capacity.memory.cap.amount)} if capacity.memory else {}
+
+
+def _growths(capacity: Capacity) -> dict[tuple[str, ...], int]:
+    measured = (one for one in _endpoints(capacity) if one.growths.by_class)
+    return {(one.name,): max(g.each for g in [*one.growths.by_class.values()]) for one in measured}
+
+
+# These don't add up over workers, so the highest is shown.
+LEVELS: dict[str, tuple[str, tuple[str, ...], Levels]] = {
+    "limits_memory_in_use_bytes": (
+        "The memory that counts against max_memory.",
+        (),
+        _memory_in_use,
+    ),
+    "limits_max_memory_bytes": ("The setting max_memory.", (), _max_memory),
+    "limits_route_memory_bytes": ("What a route's requests each take.", ("route",), _growths),
 }

@@ -19,7 +19,7 @@ except ImportError as error:
     raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
 
 from limits_middleware.capacity.capacity import Capacity
-from limits_middleware.observe.gauges import GAUGES, ROUTE_GAUGES, ByRoute
+from limits_middleware.observe.gauges import GAUGES, LEVELS, ROUTE_GAUGES, ByRoute
 from limits_middleware.observe.usage import BUCKETS, Usage, label_of
 from limits_middleware.policy.compiled import Route
 from limits_middleware.rules.table import Cap
@@ -68,6 +68,10 @@ class Metrics:
             Gauge(name, text, ("route",), registry=registry, multiprocess_mode="livesum"): read
             for name, (text, read) in ROUTE_GAUGES.items()
         }
+        self._levels = {
+            Gauge(name, text, labels, registry=registry, multiprocess_mode="livemax"): read
+            for name, (text, labels, read) in LEVELS.items()
+        }
         self._store_down = Gauge(
             "limits_quota_store_down", "Processes that count for themselves, as their store fails.",
             registry=registry, multiprocess_mode="livesum",
@@ -77,7 +81,13 @@ class Metrics:
             for name, (text, read) in GAUGES.items()
         }
         # Each by itself, since a scrape may ask for only some.
-        for metric in (self._decisions, self._usage, *self._route_gauges, *self._gauges):
+        for metric in (
+            self._decisions,
+            self._usage,
+            *self._route_gauges,
+            *self._levels,
+            *self._gauges,
+        ):
             metric.collect = partial(self._collect, metric.collect)  # type: ignore[method-assign]
 
     def count(self, route: str, decision: str, limit: str) -> None:
@@ -126,6 +136,9 @@ class Metrics:
                                 bucket.inc(count)
             for follower in [*self._followers]:
                 follower.update()
+                for gauge, read in self._levels.items():
+                    for labels, value in read(follower.capacity).items():
+                        (gauge.labels(*labels) if labels else gauge).set(value)
 
     def _write_soon(self) -> None:
         if self._timer is not None:
@@ -181,7 +194,7 @@ class _Follower:
         route_gauges: dict[Gauge, ByRoute],
         capacity: Capacity,
     ) -> None:
-        self._gauges, self._route_gauges, self._capacity = gauges, route_gauges, capacity
+        self._gauges, self._route_gauges, self.capacity = gauges, route_gauges, capacity
         self._shown_by_route: dict[tuple[Gauge, str], int] = {}
         self._shown = dict.fromkeys(gauges, 0)
         self.has_served = False
@@ -189,7 +202,7 @@ class _Follower:
         _followers.add(self)
 
     def update(self) -> None:
-        capacity = self._capacity
+        capacity = self.capacity
         for gauge, read in self._gauges.items():
             if change := read(capacity) - self._shown[gauge]:
                 self._shown[gauge] += change

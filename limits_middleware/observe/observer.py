@@ -25,12 +25,7 @@ if TYPE_CHECKING:
 @cache
 def _announce(budget: int) -> None:
     amount = "none" if budget == UNLIMITED else f"{budget / 2**20:,.1f} MiB for each worker process"
-    hint = (
-        " It is the default: set WEB_CONCURRENCY to divide it."
-        if name_of(budget) == "DEFAULT_BUDGET"
-        else ""
-    )
-    logger.info("The %s scanner is loaded, and the budget is %s.%s", ENGINE, amount, hint)
+    logger.info("The %s scanner is loaded, and the budget is %s.", ENGINE, amount)
 
 
 class Observer:
@@ -68,6 +63,9 @@ class Observer:
         route = route.partition(" | ")[0]
         line = f"limiting {route}: {cause}" if cause else f"no longer limiting {route}"
         self.log.write(("limiting",), line)
+
+    def memory_changed(self, line: str) -> None:
+        self.log.write(("memory",), line)
 
     def store_changed(self, cause: str | None) -> None:
         """The quota store has begun to fail, for this cause, or (None) it is back."""

@@ -18,7 +18,6 @@ from limits_middleware.policy.schemas.operations import operations
 from limits_middleware.policy.settings import checked_settings, resolve_settings
 from limits_middleware.rules.amounts import Amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
-from limits_middleware.rules.memory import worker_count
 from limits_middleware.rules.names import TABLE, LimitTable
 from limits_middleware.rules.options import (
     OPTIONS,
@@ -77,10 +76,6 @@ class Policy:
         _check_names(explicit, [*(amount for amount, _ in uses), *explicit.values()])
         names = LimitTable(explicit, uses)
         process = ProcessSettings(**resolve_settings(PROCESS_SETTINGS, settings, names))
-        if worker_count() is None and names.source_of(process.budget) == "default":
-            raise PolicyError(
-                "WEB_CONCURRENCY is not a number of workers. Correct it, or set a budget."
-            )
         default, compiled = compile_route(None, settings, names, process.max_drain), []
         for route in own_routes:
             with at(f"route {route.name!r}"):

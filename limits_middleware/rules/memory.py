@@ -1,39 +1,35 @@
-"""The default budget, from the memory that this process may use."""
+"""The defaults that follow from the memory that this process may use."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from functools import cache
 
+from limits_middleware import machine
 from limits_middleware.limits import Limit
 
-_BUDGET_SHARE = 1 / 4
-_ASSUMED_MEMORY = 4 << 30  # where the platform won't say
+_BUDGET_SHARE, _MEMORY_SHARE = 1 / 4, 0.9
+_ASSUMED_MEMORY = 4 << 30  # where the system won't say
 
 
-def worker_count() -> int | None:
-    """WEB_CONCURRENCY, or None if it is no number. To servers, 0 means a single process."""
-    workers = os.environ.get("WEB_CONCURRENCY", "").strip() or "1"
-    return max(int(workers), 1) if workers.isdecimal() else None
-
-
-def default_budget() -> Limit:
-    memory = min(_memory_caps(), default=_ASSUMED_MEMORY)
-    reason = "A quarter of the container's or machine's memory, divided by WEB_CONCURRENCY."
-    return Limit(
-        "DEFAULT_BUDGET", int(memory * _BUDGET_SHARE) // (worker_count() or 1), reason=reason
+def memory_defaults() -> dict[str, Limit]:
+    try:
+        memory = machine.container().limit
+    except machine.ERRORS:
+        memory = _ASSUMED_MEMORY
+    stated = os.environ.get("WEB_CONCURRENCY", "").strip()
+    workers = max(int(stated), 1) if stated.isdecimal() else _counted_workers(os.getpid())
+    budget = Limit(
+        "DEFAULT_BUDGET",
+        int(memory * _BUDGET_SHARE) // workers,
+        reason="A quarter of the container's or machine's memory, divided among the workers.",
     )
+    most = Limit(
+        "DEFAULT_MAX_MEMORY",
+        int(memory * _MEMORY_SHARE),
+        reason="90% of the container's or machine's memory, for all that runs in it.",
+    )
+    return {budget.name: budget, most.name: most}
 
 
-def _memory_caps() -> Iterator[int]:
-    with suppress(AttributeError, ValueError, OSError):
-        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    groups = {Path("/")}
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[-1])
-            groups.update((group, *group.parents))  # a parent's cap binds too
-    for group in groups:
-        for file in (f"{group}/memory.max", f"/memory{group}/memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):  # absent, or "max"
-                yield int(Path(f"/sys/fs/cgroup{file}").read_text())
+@cache
+def _counted_workers(pid: int) -> int:
+    return machine.count_workers()

@@ -9,7 +9,7 @@ from limits_middleware.limits import Limit
 from limits_middleware.limits.memory_service import DERIVED
 from limits_middleware.rules.amounts import UNLIMITED, Amount, is_duration, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
-from limits_middleware.rules.memory import default_budget
+from limits_middleware.rules.memory import memory_defaults
 
 TABLE = {name: entry for name, entry in vars(limits).items() if isinstance(entry, Limit)}
 """The constant table, by name."""
@@ -33,7 +33,7 @@ class LimitTable(Mapping[str, Limit]):
             is_own = isinstance(limit, Limit) and limit is not TABLE.get(limit.name)
             if is_own and self._own.setdefault(limit.name, limit) != limit:
                 raise PolicyError(f"two different limits are named {limit.name}.")
-        self._defaults = {"DEFAULT_BUDGET": default_budget(), **TABLE, **self._own}
+        self._defaults = {**memory_defaults(), **TABLE, **self._own}
         for name in {**self._defaults, **self._explicit}:
             self._resolve(name, ())
 

@@ -114,6 +114,7 @@ class RouteArguments(TypedDict, total=False):
 class PolicyArguments(RouteArguments, total=False):
     """The settings that Policy takes."""
 
+    max_memory: _Cap
     budget: _Cap
     spool_after: _Cap
     max_spool: _Cap
@@ -184,7 +185,7 @@ class RouteSettings:
         "requests", may_be_zero=False)]
     """One client's requests that are waiting, or not yet answered."""
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
-    """For a seat and for room in the budget."""
+    """For a seat and for memory together."""
     quota: Annotated[tuple[str, ...], Option(status=429, default=())]
     """For each client, such as ``"100 MiB/hour"``, or a list."""
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
@@ -207,9 +208,12 @@ class RouteSettings:
 class ProcessSettings:
     """The settings of a whole middleware, resolved."""
 
+    max_memory: Annotated[int, Option("bytes", 503,
+        default="DEFAULT_MAX_MEMORY", overflow="wait", may_be_zero=False)]
+    """Memory in use. An amount is for this process; the default is 90% of the whole container."""
     budget: Annotated[int, Option("bytes", 503,
         default="DEFAULT_BUDGET", overflow="wait", may_be_zero=False)]
-    """For all requests together. It is a quarter of the memory, over ``WEB_CONCURRENCY``."""
+    """For reading and parsing bodies. It is a quarter of the memory, divided among the workers."""
     spool_after: Annotated[int, Option("bytes", default="DEFAULT_SPOOL_AFTER", overflow="spool")]
     """A held body that is larger goes to disk."""
     max_spool: Annotated[int, Option("bytes", 503, default="DEFAULT_MAX_SPOOL")]

@@ -287,14 +287,12 @@ def test_a_name_takes_the_unit_of_its_use():
 
 
 @pytest.mark.parametrize("workers", ["0", "auto"])
-def test_the_number_of_workers_matters_only_to_the_default_budget(workers, monkeypatch, tmp_path):
+def test_an_odd_number_of_workers_stops_nothing(workers, monkeypatch, tmp_path):
     monkeypatch.setenv("WEB_CONCURRENCY", workers)
     assert send(Policy(budget="1 GiB"), b"{}")[0].status == 200
     (tmp_path / "log").write_text("1\n")
     assert next(read_batches(tmp_path / "log")).events == [1]
-    if workers == "auto":
-        with pytest.raises(PolicyError, match="WEB_CONCURRENCY"):
-            Policy()
+    assert send(Policy(), b"{}")[0].status == 200
 
 
 def test_each_setting_has_its_keyword():

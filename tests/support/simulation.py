@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from limits_middleware import LimitsMiddleware, Policy
 from tests.support.harness import call
 
+MIB = 2**20
 _TURN = 2e-5  # seconds that one turn of the loop takes
 
 
@@ -25,14 +26,15 @@ class _JumpingSelector(selectors.SelectSelector):
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
-        super().__init__(_JumpingSelector())
+        self._clock = _JumpingSelector()
+        super().__init__(self._clock)
 
     def time(self):
-        return self._selector.now
+        return self._clock.now
 
     def block(self, seconds):
         """As if a handler computed for so long."""
-        self._selector.now += seconds
+        self._clock.now += seconds
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Outcome:
     seconds: float = float("inf")
     status: int | None = None
     headers: dict | None = None
+    body: bytes = b""
 
 
 class Simulation:
@@ -51,9 +54,24 @@ class Simulation:
     def __init__(self, handler, seed=0, **settings):
         self.loop, self.random = VirtualLoop(), random.Random(seed)
         self.handler, self.outcomes, self.limits, self._tasks = handler, [], [], []
-        self.registry = CollectorRegistry()
-        with patch("limits_middleware.capacity.capacity.monotonic", self.loop.time):
-            self.guard = LimitsMiddleware(self._app, Policy(**settings), metrics=self.registry)
+        self.registry, self.memory, self.peak, self.readings = CollectorRegistry(), 50 * MIB, 0, 0
+        policy = Policy(**{"max_memory": "16 GiB"} | settings)
+        with (
+            self._pretending(),
+            patch("limits_middleware.capacity.capacity.monotonic", self.loop.time),
+        ):
+            self.guard = LimitsMiddleware(self._app, policy, metrics=self.registry)
+
+    def _pretending(self):
+        def read():
+            self.readings += 1
+            return self.memory
+
+        return patch("limits_middleware.machine.own_memory", read)
+
+    def allocate(self, size):
+        self.memory += size
+        self.peak = max(self.peak, self.memory)
 
     async def _app(self, scope, receive, send):
         status = None if scope["path"] == "/health" else await self.handler(self, scope)
@@ -62,17 +80,19 @@ class Simulation:
             await asyncio.sleep(scope["lasts"])
         await send({"type": "http.response.body", "body": b""})
 
-    async def ask(self, path="/work", client="10.0.0.1", patience=None, sent=None, **scope):
+    async def ask(
+        self, path="/work", client="10.0.0.1", patience=None, sent=None, body=b"", **scope
+    ):
         """With ``patience``, its client disconnects after so many seconds."""
         sent, leave = self.loop.time() if sent is None else sent, asyncio.Event()
         self.outcomes.append(outcome := Outcome(path, client, sent))
         if patience is not None:
             self.loop.call_at(sent + patience, leave.set)
         answer = await call(
-            self.guard, request=f"GET {path}", client=(client, 1), leave=leave, **scope
+            self.guard, body, request=f"GET {path}", client=(client, 1), leave=leave, **scope
         )
         outcome.seconds = self.loop.time() - sent
-        outcome.status, outcome.headers = answer.status, answer.headers
+        outcome.status, outcome.headers, outcome.body = answer.status, answer.headers, answer.body
         return outcome
 
     def offer(self, rate, start, end, clients=1, **options):
@@ -80,6 +100,10 @@ class Simulation:
         while (start := start + self.random.expovariate(rate)) < end:
             client = {"client": f"10.0.1.{self.random.randrange(clients)}"}
             self.at(start, self.ask, sent=start, **client | options)
+
+    def burst(self, count, moment=0, **options):
+        for _ in range(count):
+            self.at(moment, self.ask, **options)
 
     def at(self, moment, function, **options):
         self._tasks.append(None)
@@ -90,7 +114,10 @@ class Simulation:
         self._tasks.pop()
 
     def gauge(self, name, route="GET /work"):
-        return self.registry.get_sample_value(f"limits_{name}", {"route": route} if route else {})
+        with self._pretending():
+            return self.registry.get_sample_value(
+                f"limits_{name}", {"route": route} if route else {}
+            )
 
     def run(self):
         """Until all is answered, and a little longer. ``limits`` gets the limit of each second."""
@@ -102,7 +129,7 @@ class Simulation:
                 await asyncio.sleep(1)
                 self.limits.append(self.gauge("concurrency_limit") or 0)
 
-        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+        with self._pretending(), asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(watch())
         return self
 
