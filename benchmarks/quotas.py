@@ -1,9 +1,12 @@
 """What a quota adds to a request, and what a sick store does to a service. It needs Redis."""
 
 import asyncio
+import json
+import os
 from collections import Counter
 from collections.abc import Callable
 from time import perf_counter
+from unittest.mock import patch
 
 import valkey
 
@@ -11,12 +14,12 @@ from benchmarks.clients import GREEDY, Connection, busy_app
 from benchmarks.clients import request as http_request
 from benchmarks.redis_server import StoreServer
 from benchmarks.report import mib, table
-from benchmarks.servers import Server
+from benchmarks.servers import Server, asgi, running
 from benchmarks.speed import prose, race, reader, request
 from limits_middleware import LimitsMiddleware, Policy
 
 ROOMY = ["1,000,000,000 requests/hour", "1 TiB/hour"]
-TIMES, PHASE = 100, 4
+TIMES, PHASE, WORKERS = 100, 4, 4
 
 
 async def added(store: StoreServer) -> list[list[str]]:
@@ -34,8 +37,10 @@ async def added(store: StoreServer) -> list[list[str]]:
     client, body = valkey.from_url(store.url), prose(2, 93)  # type: ignore[no-untyped-call]
     policies = (Policy(), Policy(quota=ROOMY), Policy(quota=ROOMY, quota_store=store.url))
     apps = [LimitsMiddleware(reader, policy) for policy in policies]
-    none, local, stored, burst, round_trip = await race(
-        *(request(app, body, times=TIMES) for app in apps), at_once, ping, seconds=3
+    with patch("limits_middleware.machine.master", os.getpid):  # as in one of several workers
+        await request(worker := LimitsMiddleware(reader, policies[1]), body)()
+    in_file, none, local, stored, burst, round_trip = await race(
+        *(request(app, body, times=TIMES) for app in (worker, *apps)), at_once, ping, seconds=3
     )
     before = calls()
     await request(apps[-1], body, times=1000)()
@@ -43,6 +48,7 @@ async def added(store: StoreServer) -> list[list[str]]:
     assert count == 1000, "each request takes one round trip"
     return [
         ["added in process", f"{1e6 * (local - none) / TIMES:.0f}"],
+        ["added with the workers' file", f"{1e6 * (in_file - none) / TIMES:.0f}"],
         ["added with the store", f"{1e6 * (stored - none) / TIMES:.0f}"],
         ["the same, for each of 100 requests at once", f"{1e6 * (burst - none) / TIMES:.0f}"],
         ["a bare PING", f"{1e6 * round_trip / TIMES:.0f}"],
@@ -79,9 +85,40 @@ async def under_load(server: Server, store: StoreServer) -> list[list[str]]:
     return rows
 
 
+async def over_workers(server: Server) -> list[str]:
+    """Each of 32 connections asks 250 times, against a quota of 5,000."""
+
+    async def client() -> None:
+        connection = await Connection.open(server, GREEDY)
+        for _ in range(250):
+            statuses[await connection.ask(http_request("/parse", b"[]"))] += 1
+        connection.close()
+
+    while server.log.count("startup complete") < WORKERS:
+        await asyncio.sleep(0.1)
+    statuses = Counter[int]()
+    await asyncio.gather(*(client() for _ in range(32)))
+    return [f"{count:,}" for count in (statuses.total(), statuses[200], statuses[429])]
+
+
+def counted(store: StoreServer) -> list[list[str]]:
+    rows = []
+    command = asgi("uvicorn", "benchmarks.busy_app:build", "--factory", "--workers", str(WORKERS))
+    for name, url in (("the workers' file", None), ("the store", store.url)):
+        settings = json.dumps({"quota": "5000/day", "quota_store": url})
+        with running(command, {"GUARD": "ours", "SETTINGS": settings, "PYTHONPATH": "."}) as server:
+            rows.append([name, *asyncio.run(over_workers(server))])
+    return rows
+
+
 def main() -> None:
     with StoreServer() as store:
         table("Two quotas on a 300 B request", ["", "µs"], asyncio.run(added(store)))
+        table(
+            "A quota of 5,000 over four workers",
+            ["Counted in", "Sent", "Admitted", "429"],
+            counted(store),
+        )
         with busy_app("ours", quota=ROOMY, quota_store=store.url) as server:
             rows = asyncio.run(under_load(server, store))
     table(

@@ -17,8 +17,8 @@ PASSWORD = "s3cret-word"
 class StoreServer:
     """It runs inside a ``with`` block, and keeps nothing on disk."""
 
-    def __init__(self) -> None:
-        self.port = free_port()
+    def __init__(self, *options: str) -> None:
+        self.port, self._options = free_port(), options
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
 
     def __enter__(self) -> Self:
@@ -40,7 +40,7 @@ class StoreServer:
             PASSWORD,
         ]
         self._process = subprocess.Popen(
-            [PROGRAM or "redis-server", *options], stdout=subprocess.DEVNULL
+            [PROGRAM or "redis-server", *options, *self._options], stdout=subprocess.DEVNULL
         )
         for _ in range(500):
             with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):

@@ -68,8 +68,12 @@ def _process(pid: int) -> psutil.Process:
 
 def master() -> int | None:
     """The process that started this one, if it is one of a server's workers."""
-    if (parent := multiprocessing.parent_process()) is not None:  # uvicorn, granian and hypercorn
-        return parent.pid
+    if (parent := multiprocessing.parent_process()) is not None:
+        # A test may start separate servers with multiprocessing too, so look at what this one runs.
+        target = getattr(multiprocessing.current_process(), "_target", None)
+        module = getattr(target, "__module__", None) or ""
+        if module.startswith(("uvicorn.", "granian.", "hypercorn.")) and module != "uvicorn.main":
+            return parent.pid
     arbiter = sys.modules.get("gunicorn.arbiter")
     return os.getppid() if arbiter is not None and _is_forked() else None
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 from mcp import Client
 
 from benchmarks.servers import ROOT, asgi, demo, running
@@ -108,6 +109,20 @@ async def test_the_django_recipe():
                 status,
                 ORIGIN["origin"],
             )
+
+
+def test_the_tenants_recipe():
+    def statuses(key, times):
+        asks = (http.post("/v1/chat/completions", json={}, headers=key) for _ in range(times))
+        return [answer.status_code for answer in asks]
+
+    http = TestClient(run("quotas: Tenants and quotas"))
+    pro, free = {"x-api-key": "key-1"}, {"x-api-key": "key-2"}
+    assert (statuses(free, 3), statuses(pro, 3)) == ([200, 200, 429], [200] * 3)
+    assert statuses({"x-api-key": "made-up"}, 1) == [401]
+    for key, used, left in ((free, 60_000, 0), (pro, 90_000, 1_910_000)):
+        tokens = http.get("/usage", headers=key).json()[1]
+        assert (tokens["period"], tokens["used"], tokens["remaining"]) == ("month", used, left)
 
 
 def test_the_handlers_own_cap():

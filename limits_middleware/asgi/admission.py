@@ -1,22 +1,45 @@
 """What the app finds in ``scope["limits"]``."""
 
+import math
+from typing import TYPE_CHECKING, Any
+
+from limits_middleware.asgi.account import Account
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.policy.compiled import Route
+from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import Refusal
+from limits_middleware.rules.quotas import LARGEST, unit_named
 from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import SkippedLine, Verdict
+
+if TYPE_CHECKING:
+    from limits_middleware.asgi.gate import Gate
+    from limits_middleware.asgi.middleware import LimitsMiddleware
 
 
 class Admission:
     """What was done to let a request in. On a WebSocket, it describes the latest message."""
 
-    __slots__ = ("__weakref__", "lease", "route", "verdict")
+    __slots__ = ("__weakref__", "account", "gate", "lease", "policy", "route", "verdict")
 
     # These belong to the gate's Ticket, which is the one kind of Admission.
     route: Route
     verdict: Verdict
     lease: Lease
+    gate: "Gate"
+    account: Account | None
+    policy: Policy
+    """The policy that it came in under."""
+
+    @property
+    def guard(self) -> "LimitsMiddleware":
+        return self.gate.guard
+
+    @property
+    def plan(self) -> str | None:
+        """The ``plan`` setting of that policy."""
+        return self.route.settings.plan
 
     @property
     def cost(self) -> int:
@@ -56,6 +79,23 @@ class Admission:
     @property
     def _applied(self) -> Verdict:
         return self.verdict if self.route.enforced else NO_BODY
+
+    def settle(self, **used: float) -> None:
+        """Say what the request really used, such as ``credits=40``. Any thread may.
+
+        A fraction is rounded up. For each unit the last call counts, and one that the route has
+        no quota in is ignored.
+        """
+        for unit, amount in used.items():
+            if isinstance(amount, str) or not 0 <= amount < LARGEST:
+                raise ValueError(f"{unit} must be a number from 0 to 2^52, not {amount!r}.")
+        if self.account is not None:
+            amounts = {unit_named(unit): math.ceil(amount) for unit, amount in used.items()}
+            self.account.settle(amounts, is_final=True)
+
+    async def usage(self) -> list[dict[str, Any]]:
+        """What this request's client has used of each quota of its plan, as JSON-ready rows."""
+        return await self.gate.counts.usage(self.lease.client, self.policy.compiled.quotas)
 
     def release(self) -> None:
         """Return the cost early, for a long stream that has dropped its body. Safe to repeat."""

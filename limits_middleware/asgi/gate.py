@@ -1,21 +1,25 @@
 """Who is asking, and which limits apply."""
 
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from starlette.types import Scope
 
 from limits_middleware import machine
-from limits_middleware.asgi.clients import identifier
+from limits_middleware.asgi.clients import address_of, is_behind_untrusted_proxy
+from limits_middleware.asgi.hooks import Hooks
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.capacity.memory import Memory, unreadable
-from limits_middleware.capacity.quotas.counts import Quotas
+from limits_middleware.capacity.pool import ClientKey
+from limits_middleware.capacity.quotas.keeper import CountKeeper
 from limits_middleware.capacity.regulator import Regulator
-from limits_middleware.frameworks.layers import PathReader
+from limits_middleware.frameworks.layers import PathReader, innermost
 from limits_middleware.frameworks.naming import RouteNames, guessed_name
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import Route
@@ -24,31 +28,35 @@ from limits_middleware.refusal import name_of
 from limits_middleware.rules.amounts import UNLIMITED
 
 if TYPE_CHECKING:
-    from limits_middleware.capacity.quotas.store import Store
+    from limits_middleware.asgi.middleware import LimitsMiddleware
 
 _DRY_RUN_SHARE = 1 / 8  # of the budget
 _OF_CONTAINER = "DEFAULT_MAX_MEMORY"
 _MOST_KEPT_PATHS, _LONGEST_KEPT_PATH = 4096, 256
+_made: Counter[str] = Counter()
 
 
 class Gate:
     """What the requests of one middleware share. That comes from its first policy, and stays."""
 
     def __init__(
-        self,
-        app: object,
-        policy: Policy,
-        policy_for: Callable[[Scope], Policy | None] | None,
-        observer: Observer,
+        self, guard: "LimitsMiddleware", policy: Policy, policy_for: object, observer: Observer
     ) -> None:
-        self.policy, self._policy_for, self.observer = policy, policy_for, observer
+        self.guard, self.policy, self.observer, app = guard, policy, observer, guard.app
         self.limits, self.process = policy.limits, policy.compiled.process
         self.capacity = Capacity(self.process, self.limits.SMALL_REQUEST_COST)
         # A dry run takes nothing from others: it has some memory of its own, and never waits.
         dry = replace(self.process, budget=int(self.process.budget * _DRY_RUN_SHARE), max_spool=0)
         self.dry_run_capacity = Capacity(dry, 0)
-        self.identify, self._paths = identifier(self.process.client, observer), PathReader(app)
-        self.quotas = Quotas(self.limits.MAX_QUOTA_COUNTS, self._open_store())
+        self._paths, self.hooks = PathReader(app), None
+        if policy_for is not None or self.process.client != "address":
+            solve = getattr(app, "solve_dependencies", None)
+            self.hooks = Hooks(self.process.client, policy_for, observer, solve)
+        self.plans: WeakSet[Policy] | None = None if policy_for is None else WeakSet()
+        """Those that ``policy_for`` has given so far."""
+        self.counts = CountKeeper(
+            self.process.quota_store, _name_among_others(app), self.limits, observer.store_changed
+        )
         self.names = RouteNames(app)
         # protect() replaces these two, with functions that ask the app's router.
         self.find_route, self.name_of = self._find_route, self._name_of
@@ -69,26 +77,29 @@ class Gate:
             self.observer.memory_changed(unreadable(error))
             return None
 
-    def _open_store(self) -> "Store | None":
-        if self.process.quota_store is None:
-            return None
-        from limits_middleware.capacity.quotas.store import Store  # needs an extra
+    async def open_by_asking(self, hooks: Hooks, scope: Scope) -> Ticket:
+        scope["headers"] = _listed(scope["headers"])
+        plan, client = await hooks.ask(scope)
+        if plan is not None and self.plans is not None:
+            self.plans.add(plan)
+        return self.open(scope, plan or self.policy, client)
 
-        timeout, pause = self.limits.QUOTA_STORE_TIMEOUT / 1000, self.limits.QUOTA_STORE_PAUSE
-        return Store(self.process.quota_store, timeout, pause, self.observer.store_changed)
-
-    def open(self, scope: Scope) -> Ticket:
-        if (
-            type(scope["headers"]) is not list
-        ):  # Any iterable is allowed, and we must not use it up.
-            scope["headers"] = list(scope["headers"])
-        policy = self._plan(self._policy_for, scope) if self._policy_for else self.policy
+    def open(self, scope: Scope, policy: Policy, client: ClientKey) -> Ticket:
+        if type(scope["headers"]) is not list:
+            scope["headers"] = _listed(scope["headers"])
         route = self.find_route(policy, scope["method"] if scope["type"] == "http" else "WS", scope)
         if route.enforced:
-            lease = Lease(self.capacity, self.identify(scope), route.settings.max_wait)
+            lease = Lease(self.capacity, client, route.settings.max_wait, route.settings.weight)
         else:
-            lease = Lease(self.dry_run_capacity, self.identify(scope), 0)
-        return Ticket(self, route, lease)
+            lease = Lease(self.dry_run_capacity, client, 0)
+        return Ticket(self, policy, route, lease)
+
+    def look_for_proxy(self, scope: Scope, client: ClientKey) -> None:
+        if client == address_of(scope) and is_behind_untrusted_proxy(scope):
+            self.observer.advise(
+                "requests come through a proxy that the server doesn't trust, so they all count as"
+                " one client. Give its address to uvicorn's --forwarded-allow-ips, or the like."
+            )
 
     def _find_route(self, policy: Policy, method: str, scope: Scope) -> Route:
         router = policy.compiled.router
@@ -122,12 +133,16 @@ class Gate:
             return str(scope["path"])
         return self._paths.readings(scope["path"], scope.get("root_path") or "")[0]
 
-    def _plan(self, policy_for: Callable[[Scope], Policy | None], scope: Scope) -> Policy:
-        try:
-            chosen = policy_for(scope)
-            if not isinstance(chosen, Policy | None):
-                raise TypeError(f"expected a Policy or None, not a {type(chosen).__name__}")
-        except Exception:
-            self.observer.hook_failed("policy_for", has_identities=True)
-            chosen = None
-        return chosen or self.policy
+
+def _listed(headers: Any) -> list[tuple[bytes, bytes]]:
+    """Any iterable is allowed, and we must not use it up."""
+    return headers if type(headers) is list else list(headers)
+
+
+def _name_among_others(app: object) -> str:
+    """A name for a middleware that is the same in each worker, in whatever order apps start."""
+    routes = getattr(inner := innermost(app), "routes", None)
+    paths = [getattr(route, "path", "") for route in routes] if isinstance(routes, list) else []
+    kind = blake2b(repr((type(inner).__name__, paths)).encode(), digest_size=8).hexdigest()
+    _made[kind] += 1
+    return f"{kind}-{_made[kind]}"

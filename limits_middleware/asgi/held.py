@@ -69,18 +69,18 @@ class HeldBody(Body):
     async def _read_in_full(self, arrivals: list[Arrival]) -> Verdict:
         self.buffer = Buffer(self.ticket.lease, self.ticket.gate.process.spool_after)
         await (intake := self.inspect()).advance()
-        self._refuse_if_hopeless(intake)
+        await self._refuse_if_hopeless(intake)
         while arrivals or not (self.ended or intake.refusal):
             await self._receive_into(intake, arrivals)
             await intake.advance()
         return intake.verdict()
 
-    def _refuse_if_hopeless(self, intake: Intake) -> None:
+    async def _refuse_if_hopeless(self, intake: Intake) -> None:
         """A body isn't worth reading if its client has no quota or no disk left for it."""
         ticket, length = self.ticket, self.headers.length
         try:
             if ticket.route.quotas:
-                ticket.check_quotas(self.headers.least_size)
+                await ticket.check_quotas(self.headers.least_size)
             if length > ticket.gate.process.spool_after:
                 expect_to_spool(ticket.lease, length)
         except LimitExceeded as error:

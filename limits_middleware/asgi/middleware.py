@@ -3,26 +3,30 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from inspect import iscoroutinefunction
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from limits_middleware.asgi.body import ClientLeft
+from limits_middleware.asgi.clients import address_of, key_of
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.held import hold
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.websocket import converse
+from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.frameworks.mismatches import mismatches
 from limits_middleware.learn.recording import Recording
 from limits_middleware.loops import in_a_task, lacks_a_task
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.settings import is_dependency
 from limits_middleware.refusal import Refusal
 from limits_middleware.rules.errors import suggestion
 from limits_middleware.rules.options import PROCESS_SETTINGS, SETTINGS
+from limits_middleware.rules.quotas import Quota
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -46,9 +50,10 @@ def check_arguments(
         raise TypeError(f"there is no keyword {name!r}.{suggestion(name, [*_KEYWORDS, *SETTINGS])}")
     if policy is not None:
         _check_policy(policy)
-    for name, hook in (("policy_for", policy_for), ("on_refusal", on_refusal)):
-        if iscoroutinefunction(hook):
-            raise TypeError(f"{name} must be a plain function: nothing would await it.")
+    if iscoroutinefunction(on_refusal):
+        raise TypeError("on_refusal must be a plain function: nothing would await it.")
+    if not (policy_for is None or callable(policy_for) or is_dependency(policy_for)):
+        raise TypeError(f"policy_for must be a function or Depends(...), not {policy_for!r}")
     if not isinstance(record, str | os.PathLike | None):
         raise TypeError(f"record must be a folder's path, not {record!r}")
 
@@ -61,10 +66,10 @@ def _check_policy(policy: object) -> None:
 class LimitsMiddleware:
     """Admission control for any ASGI app, on asyncio or trio.
 
-    ``policy_for`` gives a request's own policy, or None for ``policy``. ``on_refusal`` is called
-    with each refusal and its scope. What either raises is only logged. ``metrics`` is a
-    prometheus-client registry, or True for the default one. ``record`` is a folder for the sizes
-    of what the app accepts, which ``limits-middleware learn`` turns into a policy.
+    ``policy_for`` gives a request's own policy, or None for ``policy``. It may be async.
+    ``on_refusal`` is called with each refusal and its scope. What either raises is only logged.
+    ``metrics`` is a prometheus-client registry, or True for the default one. ``record`` is a folder
+    for the sizes of what the app accepts, which ``limits-middleware learn`` turns into a policy.
     """
 
     def __init__(
@@ -72,7 +77,7 @@ class LimitsMiddleware:
         app: ASGIApp,
         policy: Policy | None = None,
         *,
-        policy_for: Callable[[Scope], Policy | None] | None = None,
+        policy_for: Callable[[Scope], Policy | Awaitable[Policy | None] | None] | None = None,
         on_refusal: Callable[[Refusal, Scope], None] | None = None,
         metrics: "CollectorRegistry | bool | None" = None,
         record: str | os.PathLike[str] | None = None,
@@ -85,7 +90,7 @@ class LimitsMiddleware:
             observer.metrics = metrics_in(metrics)
         self.app, self._on_granian = app, "granian" in sys.modules
         self.gate = Gate(
-            app, self._checked(Policy() if policy is None else policy), policy_for, observer
+            self, self._checked(Policy() if policy is None else policy), policy_for, observer
         )
         if record is not None:
             self.app = Recording(app, self.gate, Path(record))
@@ -108,12 +113,39 @@ class LimitsMiddleware:
             warnings.warn(warning, stacklevel=3)
         return policy
 
+    async def usage(self, client: object, policy: Policy | None = None) -> list[dict[str, Any]]:
+        """What a client has used of each quota, as JSON-ready rows. ``policy`` is its plan.
+
+        Where there are plans and none is given, each row's ``limit`` and ``remaining`` are None.
+        """
+        rows = await self.gate.counts.usage(self._key_of(client), self._quotas_of(policy))
+        if policy is None and self.gate.plans is not None:
+            return [row | {"limit": None, "remaining": None} for row in rows]
+        return rows
+
+    async def reset(self, client: object, policy: Policy | None = None) -> None:
+        """Start a client's counts again. Raises ConnectionError if the store doesn't answer."""
+        await self.gate.counts.reset(self._key_of(client), self._quotas_of(policy))
+
+    def _key_of(self, client: object) -> ClientKey:
+        if self.gate.process.client == "address":
+            return address_of({"client": (str(client), 0)})
+        return key_of(client)
+
+    def _quotas_of(self, policy: Policy | None) -> list[Quota]:
+        policies = [policy] if policy else [*(self.gate.plans or ()), self.policy]
+        quotas = (quota for one in policies for quota in one.compiled.quotas)
+        return [*{quota._replace(amount=0): quota for quota in quotas}.values()]
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (kind := scope["type"]) != "http" and kind != "websocket":
             return await self.app(scope, receive, send)
         if self._on_granian and lacks_a_task():
             return await in_a_task(self(scope, receive, send))
-        ticket = scope["limits"] = self.gate.open(scope)
+        if (hooks := (gate := self.gate).hooks) is None:
+            ticket = scope["limits"] = gate.open(scope, gate.policy, address_of(scope))
+        else:
+            ticket = scope["limits"] = await gate.open_by_asking(hooks, scope)
         try:
             if kind == "websocket":
                 await converse(self.app, ticket, scope, receive, send)
@@ -124,3 +156,5 @@ class LimitsMiddleware:
             ticket.has_left = True
         finally:
             ticket.end()
+        if hooks is not None:
+            hooks.look_again(scope, ticket.lease.client)

@@ -25,16 +25,14 @@ class ResponseAborted(RuntimeError):
 
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
     body = (_Checked if ticket.route.enforced else _DryRun)(ticket, scope, receive)
-    charged = None
     try:
-        if await ticket.admit(expected := await body.begin(), body) is None:
-            charged = expected.size
+        await ticket.admit(await body.begin(), body)
         await body.run(app, send)
     finally:
         if body.intake is not None:
+            if ticket.account is not None:
+                ticket.account.correct(body.intake.verdict())
             await body.intake.close()
-            if charged is not None:
-                await ticket.charge_late(body.intake.verdict().size - charged)
 
 
 class _Streamed(Body):
@@ -102,6 +100,8 @@ class _Checked(_Streamed):
         ticket.verdict = intake.verdict()
         ticket.report(self.scope)
         if intake.refusal is not None and not self._is_responding:
+            if ticket.account is not None:
+                ticket.account.give_back()
             await self.refuse(intake.refusal, send)
         elif intake.refusal is not None and not self._has_responded:
             raise ResponseAborted(intake.refusal.detail)

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Message, Scope, Send
 
+from limits_middleware.asgi.account import Account
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.measurement import Measurement
 from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease, Sender
-from limits_middleware.capacity.quotas.counts import Charge, charges_for
+from limits_middleware.capacity.quotas.reservation import Reservation
 from limits_middleware.capacity.seats import Seats
 from limits_middleware.capacity.waiting import take_room
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
 from limits_middleware.policy.compiled import Route
+from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.scan.glance import NO_BODY
@@ -23,6 +25,8 @@ from limits_middleware.scan.verdict import Verdict
 if TYPE_CHECKING:
     from limits_middleware.asgi.gate import Gate
 
+_LOOK_EVERY = 101  # requests
+
 
 class Ticket(Admission):
     """One request, or one WebSocket, from its arrival until its app returns.
@@ -30,14 +34,16 @@ class Ticket(Admission):
     It doesn't keep the scope, which keeps it: that cycle would outlive the request.
     """
 
-    __slots__ = ("_endpoint", "_measurement", "gate", "has_left")
+    __slots__ = ("_endpoint", "_measurement", "_opening", "has_left")
 
-    def __init__(self, gate: "Gate", route: Route, lease: Lease) -> None:
+    def __init__(self, gate: "Gate", policy: Policy, route: Route, lease: Lease) -> None:
         self.gate, self.route, self.lease = gate, route, lease
-        self.verdict = NO_BODY
+        self.policy, self.verdict, self.account = policy, NO_BODY, None
         self.has_left = False
         """Its client went away before it could run."""
         self._endpoint: Endpoint | None = None
+        self._opening: Account | None = None
+        """It becomes the ``account`` once its reservation has been taken."""
         self._measurement: Measurement | None = None
 
     def arrive(self, scope: Scope, send: Send) -> Send:
@@ -48,6 +54,10 @@ class Ticket(Admission):
         """
         route, gate = self.route, self.gate
         (pacer := gate.capacity.pacer).arrivals += 1
+        if pacer.arrivals % _LOOK_EVERY == 1:
+            gate.look_for_proxy(scope, self.lease.client)
+        if route.quotas:
+            send = self.accounting(send)
         if route.is_automatic or (route.enforced and gate.memory is not None):
             endpoint = gate.endpoint_at.get((scope["method"], scope["path"]))
             endpoint = self._endpoint = endpoint or gate.find_endpoint(scope, route)
@@ -63,17 +73,19 @@ class Ticket(Admission):
         if self._measurement is not None:
             self._measurement.end()
         self.lease.close()
+        if self.account is not None:
+            self.account.end()
+        if self._opening is not None:
+            self._opening.reservation.close()
         if (endpoint := self._endpoint) is not None:
             endpoint.requests -= 1
             if not (endpoint.is_established or endpoint.requests):
                 self.lease.capacity.endpoints.forget(endpoint)
 
-    async def admit(
-        self, verdict: Verdict, sender: Sender, *, seat: bool = True, quota: bool = True
-    ) -> Refusal | None:
+    async def admit(self, verdict: Verdict, sender: Sender, *, seat: bool = True) -> Refusal | None:
         """Take a seat, memory and the quotas for a request that has passed, or say why not.
 
-        Quotas are checked first, so that a client with none left doesn't wait, and charged last,
+        Quotas are checked first, so that a client with none left doesn't wait, and reserved last,
         so that a request which is refused for anything else uses none.
         """
         route, lease, self.verdict = self.route, self.lease, verdict
@@ -81,7 +93,8 @@ class Ticket(Admission):
             return verdict.refusal
         measurement = self._measurement
         try:
-            charges = self.check_quotas(verdict.size) if route.quotas and quota else None
+            if route.quotas:
+                await self._check_account(verdict)
             cost, capacity, seats, claim = verdict.cost * route.enforced, lease.capacity, None, None
             if measurement is not None or (route.has_seats and seat):
                 if capacity.clock() >= capacity.pacer.check_at:
@@ -95,8 +108,8 @@ class Ticket(Admission):
                 await take_room(lease, seats, cost, sender, claim)
             elif claim is not None and not claim.try_start():
                 await take_room(lease, seats, 0, sender, claim)
-            if charges:
-                await self.gate.quotas.charge(charges, lease)
+            if self._opening is not None:
+                await self._open_account(self._opening)
         except LimitExceeded as error:
             self.verdict = verdict._replace(refusal=error.refusal)
             return error.refusal
@@ -140,25 +153,35 @@ class Ticket(Admission):
         if self.route.enforced:
             self.lease.try_take(self.lease.capacity.main, cost, force=True)
 
-    def check_quotas(self, size: int) -> list[Charge]:
-        """What a body of this size would take. Raises LimitExceeded if that is known not to fit."""
-        self.gate.quotas.check(charges := self._charges(size))
-        return charges
+    async def _check_account(self, verdict: Verdict) -> None:
+        # An app may cancel its wait for a WebSocket's message, and then ask for it again.
+        if self._opening is None or not self._opening.reservation.is_being_taken:
+            self._opening = Account(self.gate, self.route, self.lease.client, verdict)
+            await self._opening.reservation.check()
 
-    async def charge_late(self, size: int) -> None:
-        """For bytes that a streamed body had beyond its declared length."""
-        if size > 0 and self.route.quotas:
-            charges = self._charges(size, requests=0)
-            await self.gate.quotas.charge(charges, self.lease, overdraw=True)
+    async def _open_account(self, account: Account) -> None:
+        await account.reservation.take()
+        if self.account is not None:
+            account.follow(self.account)
+        self.account, self._opening = account, None
 
-    def _charges(self, size: int, requests: int = 1) -> list[Charge]:
-        route, client = self.route, self.lease.client
-        return charges_for(route.quotas, client, size, requests=requests, dry=not route.enforced)
+    async def check_quotas(self, size: int) -> None:
+        """Raises LimitExceeded if a body of this size wouldn't fit."""
+        route, amounts = self.route, {"requests": 1, "bytes": size}
+        await Reservation(self.gate.counts, route.quotas, self.lease.client, amounts).check()
+
+    def accounting(self, send: Send) -> Send:
+        def send_accounted(message: Message) -> Awaitable[None]:
+            return send(message) if self.account is None else self.account.send(message, send)
+
+        return send_accounted
 
     def report(self, scope: Scope) -> None:
         """Tell the observer of the verdict, once it is final."""
         verdict, route, gate = self.verdict, self.route, self.gate
         if verdict.refusal is not None:
+            if verdict.refusal.status in (429, 503):
+                gate.look_for_proxy(scope, self.lease.client)
             cause = self.lease.trouble
             gate.observer.refused(
                 route, verdict.refusal, scope, enforced=route.enforced, cause=cause

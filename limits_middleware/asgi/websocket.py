@@ -28,9 +28,10 @@ class _Closed(OSError):
 async def converse(
     app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
 ) -> None:
+    send = ticket.accounting(send) if ticket.route.quotas else send
     route, socket = ticket.route, _Socket(ticket, scope, receive, send)
     ticket.lease.try_take(ticket.lease.capacity.sockets, 1)
-    refusal = await ticket.admit(await socket.handshake(), socket, quota=False)
+    refusal = await ticket.admit(await socket.handshake(), socket)
     if refusal is not None or route.plan.query is not None or route.has_seats:
         ticket.report(scope)
     try:

@@ -54,10 +54,14 @@ class Lease:
         "max_wait",
         "trouble",
         "waited",
+        "weight",
     )
 
-    def __init__(self, capacity: Capacity, client: ClientKey, max_wait: float) -> None:
+    def __init__(
+        self, capacity: Capacity, client: ClientKey, max_wait: float, weight: float = 1
+    ) -> None:
         self.capacity, self.client, self.max_wait = capacity, client, max_wait
+        self.weight = weight
         self.held: dict[Pool, int] = {}
         self._is_closed, self.waited = False, 0.0
         self.trouble = ""
@@ -125,7 +129,9 @@ class Lease:
             for pool, amount in wanted.items():
                 queue = capacity.queues[pool] = capacity.queues.get(pool) or FairQueue(pool, since)
                 own = self.held.get(pool, 0)
-                waiters[queue] = Waiter(self.client, amount, own, partial(grant, queue))
+                waiters[queue] = Waiter(
+                    self.client, amount, own, partial(grant, queue), self.weight
+                )
                 queue.join(waiters[queue], since, first=own > 0 or pool in first_in)
             capacity.changed(self.client)
             if granted:

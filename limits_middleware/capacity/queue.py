@@ -1,14 +1,14 @@
 """The order in which the requests that wait for one pool get their turn.
 
 The client that has used least goes first. Use is what a client holds, times how long it has held
-it, counted while it waits; a newcomer starts level with the least of those waiting. If the first
-in line doesn't fit, it holds back all but those that the pool allows to overtake. Of those, only
-the one that needs least is tried, since no other can fit if it doesn't. So the work of one step
-doesn't grow with the queue.
+it, counted while it waits and divided by its weight; a newcomer starts level with the least of
+those waiting. If the first in line doesn't fit, it holds back all but those that the pool allows to
+overtake. Of those, only the one that needs least is tried, since no other can fit if it doesn't. So
+the work of one step doesn't grow with the queue.
 
 Under overload a queue may take the newest first, since not all can be served and an old request
-would get a late answer. A client that has used under a quarter of what the busiest has, since it came,
-then goes before all others. Of the rest, those whose requests are all stale go last.
+would get a late answer. A client that has used under a quarter of what the busiest has, since it
+came, then goes before all others. Of the rest, those whose requests are all stale go last.
 """
 
 import math
@@ -32,22 +32,25 @@ class Waiter:
     """What its request already holds of the pool."""
     grant: Callable[[], object]
     """Takes the amount from the pool, and wakes the request."""
+    weight: float = 1
 
 
 @dataclass(eq=False, slots=True)
 class _Line:
     """One client's waiters, oldest first, each with the time at which it came."""
 
-    number: int
+    number: float
     used: float
     counted_at: float
     held: int = 0
+    weight: float = 1
     waiters: OrderedDict[Waiter, float] = field(default_factory=OrderedDict)
     began_with: float = 0
     """Its ``used`` when it came."""
 
     def count_use(self, now: float) -> None:
-        self.used, self.counted_at = self.used + self.held * (now - self.counted_at), now
+        self.used += self.held * (now - self.counted_at) / self.weight
+        self.counted_at = now
 
 
 class _Ranking:
@@ -110,7 +113,9 @@ class FairQueue:
             level = self._most_used
             if self.lines and not self._newest_first:
                 level = self._first_in_line(now).used
-            line = self.lines[waiter.client] = _Line(self._joined, level, now, began_with=level)
+            # Among clients that are level, twice the weight waits half as long.
+            number = self._joined - len(self.lines) * (1 - 1 / waiter.weight)
+            line = self.lines[waiter.client] = _Line(number, level, now, began_with=level)
         line.waiters[waiter] = now
         line.waiters.move_to_end(waiter, last=not first)
         self.update(waiter.client, now)
@@ -131,6 +136,7 @@ class FairQueue:
             return
         line.count_use(now)
         line.held, head = self.pool.by_client.get(client, 0), self._head(line)
+        line.weight = head.weight
         self._by_use.put(line, self._rank(line, now))
         if line.held + head.amount <= self.pool.overtaking:
             self._by_need.put(line, (self.pool.needed(client, head.amount, head.own),))

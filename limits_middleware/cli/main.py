@@ -173,6 +173,7 @@ _SERVE_OPTIONS = [
     ("--record", "FOLDER", str, None, "record the sizes of requests there, for learn"),
     ("--host", "HOST", str, "127.0.0.1", "the address to listen on"),
     ("--port", "N", _between(int, 0, 65535), 8000, "the port"),
+    ("--workers", "N", _between(int, 1, 1024), 1, "worker processes, which share their quotas"),
 ]
 _LOAD_OPTIONS = [
     ("--policy", "FILE", str, None, "the TOML file that the server runs"),

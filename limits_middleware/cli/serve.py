@@ -1,9 +1,12 @@
 """``serve``: any ASGI app behind the guard, with no change to its code."""
 
+import json
 import logging
+import os
 import signal
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from limits_middleware.asgi.middleware import LimitsMiddleware
@@ -15,6 +18,7 @@ from limits_middleware.rules.amounts import UNLIMITED
 if TYPE_CHECKING:
     from uvicorn import Config
 
+_OPTIONS, _FOR_WORKERS = "_LIMITS_SERVE_OPTIONS", ("app", "policy", "preset", "record")
 _WEBSOCKET_MARGIN = 2**20  # so that a message just over our cap gets our answer, not the server's
 
 
@@ -22,22 +26,57 @@ def run(options: Namespace) -> int:
     require_extra("serve", "uvicorn")
     import uvicorn
 
+    config = uvicorn.Config("", options.host, options.port)
+    try:
+        if options.workers > 1:
+            return _run_workers(options, config)
+        config.app = _guarded(options, config)
+        (server := uvicorn.Server(config)).run()
+    except SystemExit:  # uvicorn has said why, such as a port in use.
+        return USAGE
+    return OK if server.started else USAGE
+
+
+def _run_workers(options: Namespace, config: "Config") -> int:
+    import uvicorn
+    from uvicorn.supervisors import Multiprocess
+
+    def pass_on(supervisor: Multiprocess) -> None:
+        """uvicorn would restart them, and a mistake in the file would then stop the service."""
+        for pid in filter(None, (worker.pid for worker in supervisor.processes)):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGHUP)
+
+    _guarded(options, config)  # This finds any mistake before the workers do.
+    if options.policy:
+        Multiprocess.handle_hup = pass_on  # type: ignore[method-assign,assignment]
+    os.environ[_OPTIONS] = json.dumps({key: getattr(options, key) for key in _FOR_WORKERS})
+    uvicorn.run(
+        f"{__name__}:{app_of_a_worker.__name__}",
+        factory=True,
+        host=options.host,
+        port=options.port,
+        workers=options.workers,
+        ws_max_size=config.ws_max_size,
+    )
+    return OK
+
+
+def app_of_a_worker() -> LimitsMiddleware:
+    return _guarded(Namespace(**json.loads(os.environ[_OPTIONS])), None)
+
+
+def _guarded(options: Namespace, config: "Config | None") -> LimitsMiddleware:
     logger.setLevel(logging.INFO)
     policy = _policy(options)
     if not callable(app := load_app(options.app)):
         raise UsageError(f"{options.app} is not an ASGI app.")
     logging.basicConfig(format="%(levelname)s:  %(message)s")
     guarded = LimitsMiddleware(app, policy, record=options.record)
-    config = uvicorn.Config(guarded, options.host, options.port)
     _follow(policy, config)
     if options.policy and sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: _reload(guarded, options, config))
-    server = uvicorn.Server(config)
-    try:
-        server.run()
-    except SystemExit:  # uvicorn has said why, such as a port in use
-        return USAGE
-    return OK if server.started else USAGE
+    return guarded
 
 
 def _policy(options: Namespace) -> Policy:
@@ -47,16 +86,16 @@ def _policy(options: Namespace) -> Policy:
     return Policy.preset(options.preset, limits=own.given_limits, **own.settings).merge(own)
 
 
-def _follow(policy: Policy, config: "Config") -> None:
+def _follow(policy: Policy, config: "Config | None") -> None:
     """uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours."""
     routes, default = policy.compiled.routes, policy.compiled.default
     sockets = [route for route in routes if any(match.takes("WS") for match in route.matches)]
     largest = max(route.settings.max_body for route in (*sockets, default))
-    if largest < UNLIMITED:
+    if config is not None and largest < UNLIMITED:
         config.ws_max_size = max(config.ws_max_size, largest + _WEBSOCKET_MARGIN)
 
 
-def _reload(guarded: LimitsMiddleware, options: Namespace, config: "Config") -> None:
+def _reload(guarded: LimitsMiddleware, options: Namespace, config: "Config | None") -> None:
     try:
         guarded.policy = _policy(options)
     except Exception as error:  # whatever is wrong with the file, the server must go on

@@ -49,7 +49,9 @@ class Outermost:
             if visit.refusal is not None:
                 await self._with_cors(visit.refuse)(scope, receive, send)
         finally:
-            visit.scope = visit.guarded = {}  # These keep the visit, and a cycle would linger.
+            visit.scope = visit.guarded = (
+                visit.added
+            ) = {}  # These keep the visit, and a cycle would linger.
 
 
 class Visit:
@@ -58,6 +60,8 @@ class Visit:
     routes: Any = None
     """Those of the router that comes next, if it is not the first."""
     picked: "AppRoute | None" = None
+    added: Scope = MappingProxyType({})  # type: ignore[assignment]
+    """What the router will add to the scope for that route."""
     root_path = ""
     router: ASGIApp
     guarded: Scope = MappingProxyType({})  # type: ignore[assignment]
@@ -85,7 +89,7 @@ class Visit:
 
     async def _for_a_middleware(self) -> Message:
         if self._guess is None:
-            self._guess = self.protection.guess(self.scope)
+            self._guess = await self.protection.guess(self.scope)
             self._deadline = Deadline(self._guess.route)
             self._declared = BodyHeaders.read(self.scope["headers"]).length
         route = self._guess.route

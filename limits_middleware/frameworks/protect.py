@@ -3,7 +3,7 @@
 Nothing is read from the app until it starts, so its routes and middleware may be added afterwards.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from functools import cached_property, partial, reduce
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.asgi.middleware import LimitsMiddleware, check_arguments
 from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.capacity.quotas.reservation import EXPOSED
 from limits_middleware.frameworks import late_checks
 from limits_middleware.frameworks.errors import validation_error_handler
 from limits_middleware.frameworks.handler import limit_exceeded_handler
@@ -26,9 +27,11 @@ from limits_middleware.frameworks.plans import Plans
 from limits_middleware.frameworks.route_rules import AppRoute
 from limits_middleware.frameworks.routers import Routes
 from limits_middleware.learn.recording import save_sizes
+from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas.annotate import annotate_in_place
+from limits_middleware.policy.settings import is_dependency
 from limits_middleware.refusal import LimitExceeded
 
 if TYPE_CHECKING:
@@ -67,12 +70,22 @@ class Protection:
     """To the guard, this is the app: it passes an admitted request on to its router."""
 
     def __init__(self, app: "FastAPI", own: Policy, options: dict[str, Any]) -> None:
+        from limits_middleware.frameworks.dependencies import Dependencies  # It imports FastAPI.
+
         self.app, self.own, self.options = app, own, options
+        self._dependencies = Dependencies(app)
+        hooks = {"client": own.settings.get("client"), "policy_for": options.get("policy_for")}
+        for name, hook in hooks.items():
+            if is_dependency(hook):
+                self._dependencies.read(name, hook)  # This finds any mistake.
 
     def build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
         self._enter(self.app, "")
         given: list[Any] = self.app.user_middleware
         cors = [m for m in given if isinstance(m.cls, type) and issubclass(m.cls, CORSMiddleware)]
+        for one in cors if self.own.compiled.quotas or self.options.get("policy_for") else ():
+            if exposed := one.kwargs.get("expose_headers"):  # Its list would replace ours.
+                one.kwargs["expose_headers"] = [*dict.fromkeys((*exposed, *EXPOSED))]
 
         def with_cors(app: ASGIApp) -> ASGIApp:
             return reduce(lambda inner, m: m.cls(inner, *m.args, **m.kwargs), reversed(cors), app)
@@ -124,7 +137,7 @@ class Protection:
             return await router.app(scope, receive, send)
         if visit.routes is None:
             visit.root_path = scope.get("root_path", "")
-        picked = self._plans.pick(routes, scope)[0]
+        picked, visit.added = self._plans.pick(routes, scope)
         if isinstance(picked, Routes):
             visit.routes = picked
             return await router.app(scope, receive, send)
@@ -144,7 +157,15 @@ class Protection:
         path = without_root(scope["path"], visit.root_path)
         return self._plans.route(policy, visit.picked, method, path)
 
-    def guess(self, scope: Scope) -> Ticket:
+    async def solve_dependencies(
+        self, scope: Scope, wanted: Mapping[str, Any], observer: Observer
+    ) -> dict[str, Any]:
+        visit: Visit = scope[VISIT]
+        scope.setdefault("state", {})
+        path = visit.picked.served.path if visit.picked else ""
+        return await self._dependencies.solve({**scope, **visit.added}, path, wanted, observer)
+
+    async def guess(self, scope: Scope) -> Ticket:
         """For a middleware that reads the body: a ticket for the route that it seems bound for."""
         below = scope
         picked: AppRoute | Routes | None = self._plans.routes
@@ -153,7 +174,11 @@ class Protection:
             below = {**below, **added}
         visit = copy(scope[VISIT])
         visit.picked, visit.root_path = picked, scope.get("root_path", "")
-        ticket = self.guard.gate.open({**scope, VISIT: visit})
+        visit.added, gate, scope = below, self.guard.gate, {**scope, VISIT: visit}
+        if gate.hooks is None:
+            ticket = gate.open(scope, gate.policy, None)
+        else:
+            ticket = await gate.open_by_asking(gate.hooks, scope)
         if picked is None and not ticket.route.matches:  # A middleware may yet change the path.
             routes = (ticket.route, *self._plans.whole(self.guard.policy).compiled.routes)
             ticket.route = max(routes, key=lambda route: route.settings.max_body)

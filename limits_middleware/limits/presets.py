@@ -1,6 +1,6 @@
 """The presets' entries in the constant table. They are no lower than what the vendors admit."""
 
-from limits_middleware.limits.limit import MIB, UNLIMITED, clamped, refused
+from limits_middleware.limits.limit import MIB, UNLIMITED, clamped, refused, setting
 
 # fmt: off
 
@@ -33,3 +33,5 @@ LLM_MAX_OTHER_ITEMS = refused("LLM_MAX_OTHER_ITEMS", 300_000, "items",
     "Any list or object that a preset doesn't name, such as a prompt's tokens.", "Shorten it.")
 LLM_MAX_OUTPUT_TOKENS = clamped("LLM_MAX_OUTPUT_TOKENS", UNLIMITED, "tokens",
     "The output that one request may ask for. It is off until it is given a value.")
+LLM_EXPECTED_OUTPUT_TOKENS = setting("LLM_EXPECTED_OUTPUT_TOKENS", 1_024, "tokens",
+    "What a request that names no limit to its output reserves for it, of a quota in tokens.")

@@ -43,6 +43,8 @@ def quota_jobs(
         for quota in one.route.quotas:
             if quota in tried or (quota.unit == "bytes" and one.request.method == "GET"):
                 continue
+            if quota.unit not in ("requests", "bytes"):
+                continue  # Only the app knows what a request uses of it.
             tried.add(quota)
             size = min(one.route.settings.max_body, 8 * MIB, max(quota.amount // 4, 1))
             request = one.of_size(size if quota.unit == "bytes" else 0)
@@ -96,7 +98,7 @@ async def _use_up(
     elif perf_counter() - started >= quota.seconds:
         findings.append(Finding(INCONCLUSIVE, "its period ended first: raise --concurrency"))
     findings.append(
-        Finding(FAILED, "more than the quota got through; several workers need a quota_store")
+        Finding(FAILED, "more than the quota got through; several servers need a quota_store")
     )
     return result_of(request, outcomes, findings[0], "429 quota")
 

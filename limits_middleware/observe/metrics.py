@@ -8,13 +8,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import psutil
+
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+    from prometheus_client.multiprocess import mark_process_dead
 except ImportError as error:
     raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
 
@@ -28,6 +33,7 @@ from limits_middleware.scan.verdict import Verdict
 _USAGE_LABELS = ("route", "path", "limit")
 _BATCH = 1024  # requests
 _DELAY = 0.05  # seconds
+_LOOK_EVERY = 1  # seconds, for workers that have died
 _WRITE_EVERY, _WRITES_SAVED_UP = 0.01, 50  # so a quiet worker's metrics are never behind
 
 
@@ -45,8 +51,8 @@ class Metrics:
         self._admitted: dict[Route, _Admitted] = {}
         self._unwritten = 0
         self._followers: list[_Follower] = []
-        self._is_shared = _is_multiprocess()
-        self._written_until = 0.0
+        self._is_shared = bool(_shared_folder())
+        self._written_until = self._next_look = 0.0
         self._timer: threading.Timer | None = None
         self._decisions = Counter(
             "limits_decisions", "Decisions, by route and limit.",
@@ -122,6 +128,9 @@ class Metrics:
         return collect()
 
     def write(self) -> None:
+        if self._is_shared and (now := monotonic()) >= self._next_look:
+            self._next_look = now + _LOOK_EVERY
+            _forget_dead_workers()
         with self._lock:
             batch, self._admitted, self._unwritten = self._admitted, {}, 0
             for route, admitted in batch.items():
@@ -225,8 +234,17 @@ class _Follower:
             self.update()
 
 
-def _is_multiprocess() -> bool:
-    return any(map(os.environ.get, ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir")))
+def _shared_folder() -> str:
+    return os.getenv("PROMETHEUS_MULTIPROC_DIR") or os.getenv("prometheus_multiproc_dir", "")  # noqa: SIM112
+
+
+def _forget_dead_workers() -> None:
+    """The library leaves this to a hook of the server's, which only gunicorn has."""
+    for file in Path(folder := _shared_folder()).glob("gauge_live*.db"):
+        pid = file.stem.rpartition("_")[2]
+        if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            with suppress(OSError):  # Another worker was quicker.
+                mark_process_dead(int(pid), folder)  # type: ignore[no-untyped-call]
 
 
 def _after_fork() -> None:
@@ -236,7 +254,7 @@ def _after_fork() -> None:
 
 
 def _tell_followers(event: Callable[[_Follower], None]) -> None:
-    if _is_multiprocess():
+    if _shared_folder():
         for follower in _followers:
             event(follower)
 

@@ -1,8 +1,9 @@
 """Where the gate's decisions go."""
 
 import json
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from traceback import format_tb
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ from limits_middleware.scan.verdict import Verdict
 if TYPE_CHECKING:
     from limits_middleware.observe.metrics import Metrics
 
+_UNSETTLED_ANSWERS = 100
+
 
 @cache
 def _announce(budget: int) -> None:
@@ -33,6 +36,8 @@ class Observer:
         self, on_refusal: Callable[[Refusal, Scope], None] | None, metrics: "Metrics | None"
     ) -> None:
         self._on_refusal, self.metrics, self.log = on_refusal, metrics, Log()
+        self._advised: set[str] = set()
+        self._unsettled: dict[str, float] = {}
 
     def started(self, capacity: Capacity) -> None:
         _announce(capacity.settings.budget)
@@ -49,7 +54,7 @@ class Observer:
             f"{verb} {route.brief}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
         )
         line += f" ({cause})" if cause else ""
-        self.log.write((route.name, verb, limit), line, error=bool(cause))
+        self.log.write((route.brief, verb, limit), line, error=bool(cause))
         if self.metrics is not None:
             self.metrics.count(route.name, verb.replace(" ", "_"), limit)
         if self._on_refusal is not None:
@@ -63,6 +68,25 @@ class Observer:
         route = route.partition(" | ")[0]
         line = f"limiting {route}: {cause}" if cause else f"no longer limiting {route}"
         self.log.write(("limiting",), line)
+
+    def advise(self, line: str) -> None:
+        """Say once that something is set up wrongly."""
+        if line not in self._advised:
+            self._advised.add(line)
+            self.log.write(("advice",), line)
+
+    def settled(self, route: Route, amounts: Mapping[str, int]) -> None:
+        """Say so if a quota is in a unit that nothing counts, since it would never refuse."""
+        for unit in (quota.unit for quota in route.quotas):
+            if unit in amounts:
+                self._unsettled[unit] = -math.inf
+            elif unit not in ("requests", "bytes"):
+                self._unsettled[unit] = count = self._unsettled.get(unit, 0) + 1
+                if count == _UNSETTLED_ANSWERS:
+                    self.advise(
+                        f"a quota is in {unit}, but none of {count} requests has counted any."
+                        f' Call scope["limits"].settle({unit}=...), or write "requests".'
+                    )
 
     def memory_changed(self, line: str) -> None:
         self.log.write(("memory",), line)

@@ -61,7 +61,8 @@ class Route:
     def brief(self) -> str:
         """Its name for a line of the log: of a list of matches, only the first."""
         first, *others = self.name.split(" | ")
-        return f"{first} | ..." if others else first
+        name = f"{first} | ..." if others else first
+        return f"{name} (plan {self.settings.plan})" if self.settings.plan else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,11 @@ class CompiledPolicy:
     process: ProcessSettings
     limits: LimitTable
 
+    @property
+    def quotas(self) -> list[Quota]:
+        routes = (self.default, *self.routes)
+        return [*dict.fromkeys(quota for route in routes for quota in route.quotas)]
+
 
 def compile_route(
     given: RoutePolicy | None, inherited: Mapping[str, Any], names: LimitTable, max_drain: int
@@ -79,24 +85,27 @@ def compile_route(
     own = given.settings if given else {}
     settings = RouteSettings(**resolve_settings(ROUTE_SETTINGS, {**inherited, **own}, names))
     rules: dict[str, tuple[BoundRule, ...]] = {}
+    with at("quota"):
+        quotas = resolve_quotas(settings.quota, names)
+    counts_tokens = any(quota.unit == "tokens" for quota in quotas)
     if given is not None:
         settings = _with_format(given, settings)
         with at("fields"):
             reader = parse_name if format_named(settings.format).flat else parse_path
-            rules["fields"] = bind(given.fields, reader, names)
+            rules["fields"] = bind(given.fields, reader, names, counts_tokens=counts_tokens)
         with at("query"):
             rules["query"] = bind(given.query, parse_name, names)
         for group in ("tools", "methods"):
             for name, of_name in getattr(given, group).items():
                 with at(f"{group}.{name}"):
-                    rules[f"{group}.{name}"] = bind(of_name, parse_path, names)
+                    rules[f"{group}.{name}"] = bind(
+                        of_name, parse_path, names, counts_tokens=counts_tokens
+                    )
     format = format_named(settings.format)
     if given is not None and format.is_rpc and "errors" not in own:
         settings = replace(settings, errors=None)  # an RPC client can't read the policy's default
     _check_usable(settings, rules)
     grace, errors = names.MIN_RATE_GRACE, settings.errors
-    with at("quota"):
-        quotas = resolve_quotas(settings.quota, names)
     most_seats = min(settings.max_concurrent, settings.max_concurrent_per_client)
     has_seats = settings.mode == "enforce" and most_seats < UNLIMITED
     return Route(
@@ -155,8 +164,9 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
     for group, bound in rules.items():
         in_form = group == "fields" and format.flat
         for rule in bound:
-            if rule.given.same_as is not None and (in_form or group == "query"):
-                raise PolicyError(f"{group}: {rule.text!r}: same_as applies to JSON.")
+            for option in ("same_as", "tokens") if in_form or group == "query" else ():
+                if getattr(rule.given, option) is not None:
+                    raise PolicyError(f"{group}: {rule.text!r}: {option} applies to JSON.")
             for option in rule.options:
                 with at(f"{group}: {rule.text!r}"):
                     if (in_form or group == "query") and OPTIONS[option].family == "json":
@@ -200,7 +210,8 @@ def for_a_form(rule: BoundRule) -> BoundRule | None:
             continue  # it is for each member, and a count would be for all of them
         option = AS_FLAT.get(given, given)
         options[option] = min(options.get(option, amount), amount)
-    return replace(rule, path=(".".join(keys),) if keys else steps, options=options)
+    path = (".".join(keys),) if keys else steps
+    return replace(rule, path=path, options=options, token_role=None)
 
 
 def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str]:

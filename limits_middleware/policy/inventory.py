@@ -57,6 +57,8 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
     for quota in route.quotas:
         unit = f"{quota.unit}/{quota.period}"
         yield _row(route.name, None, "quota", quota.amount, unit, _overflow("quota", route), names)
+    if route.settings.weight != 1:
+        yield _row(route.name, None, "weight", route.settings.weight, "", "wait", names)
     if "quota" in route.own and not route.quotas:
         yield _row(route.name, None, "quota", None, "", "off", names)
     for group, bound in route.rules.items():

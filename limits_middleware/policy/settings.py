@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from inspect import iscoroutinefunction
 from types import MappingProxyType
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -47,6 +46,11 @@ class _StoreUrl(str):
         )
 
 
+def is_dependency(value: object) -> bool:
+    """Whether it is FastAPI's ``Depends(...)``."""
+    return callable(getattr(value, "dependency", None))
+
+
 def checked_settings(arguments: Mapping[str, Any], owner: str = "") -> Mapping[str, Any]:
     """The settings that were given. Amounts are checked later, once their names are known.
 
@@ -86,10 +90,12 @@ def _amount(option: Option, value: object, names: LimitTable) -> float:
 
 
 def _checked(key: str, value: object) -> Any:
-    if key in ("errors", "client") and callable(value):
-        if key == "client" and iscoroutinefunction(value):
-            raise PolicyError("it must be a plain function: nothing would await it.")
+    if (key in ("errors", "client") and callable(value)) or (
+        key == "client" and is_dependency(value)
+    ):
         return value
+    if key == "plan" and not (value is None or (isinstance(value, str) and value.isprintable())):
+        raise PolicyError(f"expected a name, not {value!r}.")
     if key == "quota_store" and value is not None:
         return _StoreUrl.checked(value)
     if key == "client":
@@ -104,7 +110,7 @@ def _checked(key: str, value: object) -> Any:
         return _word(key, value)
     if key in ("hold", "optional") and not isinstance(value, bool):
         raise PolicyError(f"expected true or false, not {value!r}.")
-    if key == "cost_factor" and (
+    if key in ("cost_factor", "weight") and (
         isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf
     ):
         raise PolicyError(f"expected a number above 0, not {value!r}.")

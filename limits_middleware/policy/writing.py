@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from limits_middleware.limits import Limit
 from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.settings import is_dependency
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.names import TABLE
 from limits_middleware.rules.options import OPTIONS
@@ -37,7 +38,9 @@ def to_toml(
 
 
 def _written(settings: Mapping[str, Any]) -> dict[str, Any]:
-    for key in filter(lambda key: callable(settings[key]), settings):
+    for key in filter(
+        lambda key: callable(settings[key]) or is_dependency(settings[key]), settings
+    ):
         raise PolicyError(f"{key} is a function, which TOML can't hold.")
     # For an amount, None turns it off. For the rest it is the same as saying nothing.
     return {

@@ -12,8 +12,8 @@ from limits_middleware.rules.errors import PolicyError, unknown
 Amount: TypeAlias = int | str
 """An integer, a size, a ``Limit`` or a limit's name."""
 
-_SIZES = {"B": 1, "bytes": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
-_SIZES |= {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+SIZES = {"B": 1, "bytes": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+SIZES |= {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 _SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "seconds": Decimal(1), "min": Decimal(60)}
 _QUANTITY = re.compile(r"\s*(-?\d+(?:_\d+|,\d{3}(?!\d))*(?:\.\d+)?)\s*([a-z]*)\s*", re.I | re.A)
 
@@ -35,7 +35,7 @@ def parse_amount(value: object, unit: str, *, signed: bool = False) -> int:
         if suffix and unit == "seconds":
             number *= _SECONDS[_spelled(suffix, list(_SECONDS))]
         elif suffix and unit in ("bytes", "bytes/s", "chars"):
-            number = Decimal(int(number * _SIZES[_spelled(suffix, list(_SIZES))]))
+            number = Decimal(int(number * SIZES[_spelled(suffix, list(SIZES))]))
         elif suffix:
             raise PolicyError(f"{value!r} has a unit, but this is a plain number of {unit}.")
         if number != int(number):

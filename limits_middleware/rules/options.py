@@ -59,6 +59,7 @@ RULE_OPTIONS = {
     "same_as": Option(family="json"),
     "pool": Option(),
     "cost": Option("bytes", overflow="charge"),
+    "tokens": Option(family="json"),
 }
 CLAMPS = ("clamp_max", "clamp_min")
 TOTALS = ("max_total_bytes", "max_count", "max_total_pixels")
@@ -69,8 +70,8 @@ AS_FLAT = {"max_items": "max_count", "max_json_bytes": "max_bytes"}
 Errors: TypeAlias = str | Callable[[Any], Any]
 """A dialect's name, or a function from a Refusal to a Starlette response."""
 
-Client: TypeAlias = str | Callable[[Any], object]
-"""``"address"``, ``"header:NAME"``, or a function from a scope to who is asking."""
+Client: TypeAlias = Any
+"""``"address"``, ``"header:NAME"``, a function of the scope, or FastAPI's ``Depends(...)``."""
 
 # A setting that is left out, or given as ..., is inherited. None turns a cap off.
 _Cap: TypeAlias = Amount | EllipsisType | None
@@ -102,6 +103,8 @@ class RouteArguments(TypedDict, total=False):
     max_concurrent_per_client: _Cap
     max_wait: _Duration
     quota: str | Sequence[str] | EllipsisType | None
+    weight: float | EllipsisType
+    plan: str | EllipsisType | None
     oversized_lines: Literal["refuse", "skip"] | EllipsisType
     format: str | Sequence[str] | EllipsisType
     errors: Errors | EllipsisType
@@ -187,7 +190,11 @@ class RouteSettings:
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
     """For a seat and for memory together."""
     quota: Annotated[tuple[str, ...], Option(status=429, default=())]
-    """For each client, such as ``"100 MiB/hour"``, or a list."""
+    """For each client, such as ``"100 MiB/hour"`` or ``"50000 tokens/month"``, or a list."""
+    weight: Annotated[float, Option(default=1)]
+    """Multiplies a client's turn in the queues."""
+    plan: Annotated[str | None, Option()]
+    """A name for the log and for ``scope["limits"].plan``."""
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
     """Or ``"skip"``."""
     format: Annotated[str | tuple[str, ...], Option(default="auto")]
@@ -223,9 +230,9 @@ class ProcessSettings:
     spool_dir: Annotated[str | None, Option()]
     """Else the system's temporary directory."""
     quota_store: Annotated[str | None, Option()]
-    """A Valkey or Redis URL; else each process counts for itself."""
+    """A Valkey or Redis URL; else the workers of one server share their counts."""
     client: Annotated[Client, Option(default="address")]
-    """Who is asking; or ``"header:NAME"``, or a function of the scope."""
+    """Who is asking; or ``"header:NAME"``, a function of the scope, or ``Depends(...)``."""
     client_share: Annotated[float, Option("share", 503, default=0.75, overflow="wait", off=1)]
     """What one client may have of what the others have left."""
 # fmt: on

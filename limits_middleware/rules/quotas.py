@@ -1,25 +1,34 @@
-"""Quotas as people write them: ``"100 MiB/hour"``, ``"600 requests/minute"``."""
+"""Quotas as people write them: ``"100 MiB/hour"``, ``"600/minute"``, ``"50000 tokens/month"``."""
 
+import calendar
 import re
+import time
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import NamedTuple, Self
 
-from limits_middleware.rules.amounts import is_name
+from limits_middleware.rules.amounts import SIZES, is_name
 from limits_middleware.rules.errors import PolicyError, unknown
 from limits_middleware.rules.names import LimitTable, resolve
 
-_PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
+MONTH = 2_629_746
+"""The seconds in an average month. It stands for the calendar's month, in UTC."""
+
+_PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800, "month": MONTH}
 _SHORT_PERIODS = {"s": "second", "sec": "second", "min": "minute", "h": "hour", "d": "day"}
 _DIVIDER = re.compile(r"/|\sper\s", re.IGNORECASE)
-_REQUESTS = re.compile(r"\s(?:requests?|req)\Z", re.IGNORECASE)
+_UNIT = re.compile(r"\s([a-z]\w{0,31})\Z", re.IGNORECASE | re.ASCII)
+_SPELLINGS = {"request": "requests", "req": "requests", "reqs": "requests", "token": "tokens"}
+_SIZE_UNITS = {unit.lower() for unit in SIZES}
+_ABBREVIATED = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)\s*([kmg])\b", re.IGNORECASE | re.ASCII)
 _PERIOD = re.compile(r"(\d{0,6})\s*([a-z]+)", re.ASCII)
-_LARGEST = 2**52  # the store's scripts count in floating point
+LARGEST = 2**52  # The store's scripts count in floating point.
 
 
 class Quota(NamedTuple):
     amount: int
     unit: str
-    """Either "requests" or "bytes"."""
+    """Such as "requests", "bytes" or "tokens". Any other word is the app's to count."""
     seconds: int
     owner: str
     """Where it is counted: a route's match, or "" for the whole policy."""
@@ -30,6 +39,13 @@ class Quota(NamedTuple):
             (p for p in _PERIODS.items() if self.seconds % p[1] == 0), key=lambda p: p[1]
         )
         return name if self.seconds == length else f"{self.seconds // length} {name}s"
+
+    def window(self) -> float:
+        """The seconds that a window would last if it opened now."""
+        if self.seconds != MONTH:
+            return self.seconds
+        year, month, *_ = time.gmtime(now := time.time())
+        return calendar.timegm((year + month // 12, month % 12 + 1, 1, 0, 0, 0)) - now
 
 
 class Written(tuple[str, ...]):
@@ -51,30 +67,32 @@ class Written(tuple[str, ...]):
 
 def amounts_in(written: Iterable[str]) -> list[tuple[str, str]]:
     """Each amount as it is written, with the unit that a limit of that name should have."""
-    return [
-        (amount, "items" if counted else "bytes") for amount, counted, _ in map(_split, written)
-    ]
+    return [(amount, "items" if unit else "bytes") for amount, unit, _ in map(_split, written)]
 
 
 def resolve_quotas(written: tuple[str, ...], names: LimitTable) -> tuple[Quota, ...]:
     """Of two with the same unit and period, only the smaller is kept."""
     quotas: dict[tuple[str, int], Quota] = {}
     for text in written:
-        given, counted, seconds = _split(text)
-        amount = resolve(given, "requests" if counted else "bytes", names)
-        if not 0 < amount < _LARGEST:
+        given, unit, seconds = _split(text)
+        amount = resolve(given, unit or "bytes", names)
+        if not 0 < amount < LARGEST:
             raise PolicyError(
                 f'{text!r} must allow something, and less than 2^52. "none" is no quota.'
             )
         is_bytes = getattr(amount, "unit", "") == "bytes" if is_name(given) else given[-1].isalpha()
-        unit = "bytes" if is_bytes and not counted else "requests"
+        unit = unit or ("bytes" if is_bytes else "requests")
         quota = Quota(amount, unit, seconds, getattr(written, "owner", ""))
         quotas[unit, seconds] = min(quota, quotas.get((unit, seconds), quota))
     return tuple(quotas.values())
 
 
-def _split(text: object) -> tuple[str, bool, int]:
-    """The amount as written, whether it says "requests", and the period in seconds."""
+def unit_named(word: str) -> str:
+    return _SPELLINGS.get(word.lower(), word.lower())
+
+
+def _split(text: object) -> tuple[str, str, int]:
+    """The amount as written, its unit (empty for a size or a bare number), and the period."""
     halves = [half.strip() for half in _DIVIDER.split(text)] if isinstance(text, str) else []
     if len(halves) != 2 or not halves[0] or not (period := _PERIOD.fullmatch(halves[1].lower())):
         raise PolicyError(
@@ -85,5 +103,15 @@ def _split(text: object) -> tuple[str, bool, int]:
         raise unknown("period", period[2], _PERIODS)
     if not (seconds := int(period[1] or 1) * _PERIODS[name]):
         raise PolicyError(f"{text!r} has no period.")
-    amount, counted = _REQUESTS.subn("", halves[0])
-    return amount.strip(), bool(counted), seconds
+    if name == "month" and seconds != MONTH:
+        raise PolicyError(f"{text!r}: a month is the calendar's. Write a longer period in days.")
+    if short := _ABBREVIATED.match(halves[0]):
+        number = round(float(short[1]) * 1000 ** ("kmg".index(short[2].lower()) + 1))
+        raise PolicyError(f"{text!r}: write {number} in place of {short[0]!r}.")
+    if not (found := _UNIT.search(halves[0])) or found[1].lower() in _SIZE_UNITS:
+        return halves[0], "", seconds
+    # Nothing would ever count a misspelled unit.
+    unit, ours = unit_named(found[1]), ["requests", "tokens", *_SIZE_UNITS]
+    if unit not in ours and get_close_matches(unit, ours, cutoff=0.8):
+        raise unknown("unit", found[1], ["requests", "tokens", *SIZES])
+    return halves[0][: found.start()].strip(), unit, seconds

@@ -12,6 +12,7 @@ from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS, TOTALS
 from limits_middleware.rules.paths import Path, parse_path
 
 SCHEMA_KEYWORD = "x-limits"
+_TOKEN_ROLES = ("input", "output", "times")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -54,6 +55,8 @@ class Rule:
     """Rules with the same pool share their totals and counts."""
     cost: Amount | None = None
     """Bytes added to the request's cost for each non-null match, such as for a file it names."""
+    tokens: str | None = None
+    """What the value is to a quota in tokens: ``"input"``, ``"output"`` or ``"times"``."""
 
     def __new__(cls, **options: object) -> Self:
         for option in options.keys() - RULE_OPTIONS.keys():
@@ -66,6 +69,9 @@ class Rule:
                 if option == "pool":
                     if not isinstance(amount, str) or not amount.strip():
                         raise PolicyError(f"expected a name, not {amount!r}.")
+                elif option == "tokens":
+                    if amount not in _TOKEN_ROLES:
+                        raise unknown("value", amount, _TOKEN_ROLES)
                 elif option == "same_as":
                     parse_path(amount)
                 elif not RULE_OPTIONS[option].unit:
@@ -124,6 +130,8 @@ class BoundRule:
     options: Mapping[str, int]
     """Those that are amounts, with the totals of its pool."""
     given: Rule
+    token_role: str | None = None
+    """Its ``tokens`` option, on a route with a quota in tokens."""
 
 
 def options_of(rule: Rule) -> dict[str, Any]:
@@ -153,7 +161,11 @@ def _from_table(text: str, options: object) -> Rule:
 
 
 def bind(
-    rules: Mapping[str, Rule], parse: Callable[[str], Path], table: LimitTable
+    rules: Mapping[str, Rule],
+    parse: Callable[[str], Path],
+    table: LimitTable,
+    *,
+    counts_tokens: bool = False,
 ) -> tuple[BoundRule, ...]:
     amounts: dict[str, dict[str, int]] = {text: {} for text in rules}
     pools: dict[str | None, dict[str, int]] = {}
@@ -169,6 +181,12 @@ def bind(
                     totals = pools.setdefault(rule.pool, {})
                     totals[option] = min(totals.get(option, amount), amount)
     return tuple(
-        BoundRule(text, parse(text), amounts[text] | pools.get(rule.pool, {}), rule)
+        BoundRule(
+            text,
+            parse(text),
+            amounts[text] | pools.get(rule.pool, {}),
+            rule,
+            rule.tokens if counts_tokens else None,
+        )
         for text, rule in rules.items()
     )

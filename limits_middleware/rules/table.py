@@ -35,6 +35,7 @@ _Reached: TypeAlias = tuple[BoundRule, int]
 
 _LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
+_OF_TEXT = {"input", "sent"}  # The other roles for tokens are those of numbers.
 _ZERO = array("q", [0])
 _MEDIA_OPTIONS = ("max_decoded_bytes", "max_pixels", "max_total_pixels")
 STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS, *_MEDIA_OPTIONS}
@@ -79,6 +80,7 @@ class Node:
     clamp_max: int | None = None
     clamp_negative: bool = False
     media: Media | None = None
+    token_role: str = ""  # what a number here says about tokens
     described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON inside it
     may_embed_json: bool = False
 
@@ -96,6 +98,9 @@ class Table:
         self.roots: dict[str | None, int] = {}
         self.costs: list[tuple[int, int]] = []
         """For each ``cost`` option, the slot that counts its matches, and the cost of one."""
+        self.token_roles: set[str] = set()
+        self.text_slots = (NO_CAP, NO_CAP)
+        """For the values that are a model's input: the slots of their bytes, and of their count."""
         self._slots: dict[tuple[int | str, str], int] = {}
         self._any_string = self._any_container = self._numeric_string = NO_CAP
         if settings is not None:
@@ -205,7 +210,9 @@ class Table:
         low, high = max(amounts("clamp_min"), default=None), min(amounts("clamp_max"), default=None)
         if low is not None and high is not None and low > high:
             raise PolicyError(f"{rules[0].text!r}: clamp_min ({low}) is above clamp_max ({high}).")
-        clamped = low is not None or high is not None
+        roles = {rule.token_role for rule in rules if rule.token_role}
+        text_slots = self._note_roles(roles)
+        clamped = low is not None or high is not None or bool(roles - _OF_TEXT)
         chars, media = slots("max_chars"), None
         if any(slots(option) for option in _MEDIA_OPTIONS):
             if clamped:
@@ -221,16 +228,24 @@ class Table:
         return Node(
             watched=clamped or media is not None,
             media=media,
+            token_role=min(roles - _OF_TEXT, default=""),
             clamp_negative=any(rule.given.clamp_negative for rule in rules),
             bytes_cap=tightest(slots("max_bytes"), NO_CAP if has_own_cap else self._any_string),
             chars_cap=tightest([*chars, self._numeric_string] if clamped else chars),
             json_cap=tightest(slots("max_json_bytes")),
             items_cap=tightest(slots("max_items"), self._any_container),
-            totals=tuple(slots("max_total_bytes")),
-            counts=(*slots("max_count"), *slots("cost")),
+            totals=(*slots("max_total_bytes"), *text_slots[:1]),
+            counts=(*slots("max_count"), *slots("cost"), *text_slots[1:]),
             clamp_min=low,
             clamp_max=high,
         )
+
+    def _note_roles(self, roles: set[str]) -> tuple[int, ...]:
+        if roles and not self.token_roles:
+            self.text_slots = (len(self.caps), len(self.caps) + 1)
+            self.caps += [Cap("tokens", UNLIMITED)] * 2
+        self.token_roles |= roles
+        return self.text_slots if "input" in roles else self.text_slots[: "sent" in roles]
 
     def _slot(self, rule: BoundRule, option: str, prefix: str) -> int:
         # One slot for each rule, however many nodes it reaches: its totals are shared.

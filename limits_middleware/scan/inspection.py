@@ -125,6 +125,7 @@ class Inspection:
             query=findings.query,
             rewritten=findings.rewritten or recoded,
             sent_as=decoder.sent_as,
+            tokens=findings.tokens(),
         )
 
     def _feed_both(self, as_sent: Reader, chunk: bytes) -> Iterator[Step]:

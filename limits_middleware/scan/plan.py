@@ -117,4 +117,5 @@ class Plan:
         self.whole_cost = cost if is_all and not any(node.watched for node in json.nodes) else None
         self.clamps = any(n.clamp_min is not None or n.clamp_max is not None for n in json.nodes)
         self.blank_tally = json.new_tally()
-        self.glance_size = min(int(settings.max_body), STEP_BYTES) if format.glance else 0
+        may_glance = format.glance and not json.token_roles
+        self.glance_size = min(int(settings.max_body), STEP_BYTES) if may_glance else 0

@@ -11,7 +11,8 @@ from limits_middleware.rules.table import Cap, Table
 from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 
 _MAX_LISTED = 10_000  # clamps, and skipped lines
-_ENTRY_BYTES, _PIXEL_BYTES = 300, 4
+_ENTRY_BYTES, _PIXEL_BYTES, _TOKEN_BYTES = 300, 4, 4
+_MOST_TOKENS = 2**40
 
 Tallies: TypeAlias = Sequence[tuple[Sequence[Cap], Sequence[int]]]
 """Caps, beside how much of each was used."""
@@ -36,6 +37,20 @@ class Caller(NamedTuple):
     """It sent a notification, or a response of its own."""
 
 
+class Tokens(NamedTuple):
+    """What the values under the ``tokens`` option came to."""
+
+    of_text: int = 0
+    numbers: Mapping[tuple[object, ...], int] = MappingProxyType({})
+    """The largest for each role, and for each item of a batch."""
+
+    def all(self, role: str) -> list[int]:
+        return [number for key, number in self.numbers.items() if key[0] == role]
+
+    def most(self, role: str) -> int:
+        return max([0, *self.all(role)])
+
+
 class Verdict(NamedTuple):
     """All that the rest of the lifecycle needs to know about a request."""
 
@@ -53,6 +68,7 @@ class Verdict(NamedTuple):
     rewritten: bool = False
     """Whether the bytes that were forwarded differ from those that came."""
     sent_as: SentAs = AS_UTF8
+    tokens: Tokens | None = None
 
     def usage(self, max_body: int) -> Iterator[tuple[Cap, int]]:
         """Each cap that the request drew on, and the most that it used of it."""
@@ -74,6 +90,7 @@ class Findings:
         self.image_steps = 0
         self.rewritten, self.sent_as = False, AS_UTF8
         self.query: bytes | None = None
+        self._numbers: dict[tuple[object, ...], int] = {}
 
     @property
     def memory(self) -> int:
@@ -82,7 +99,7 @@ class Findings:
 
     def new_tally(self, table: Table) -> "array[int]":
         self.tallies.append((table.caps, tally := table.new_tally()))
-        if table.costs:
+        if table.costs or table.token_roles:
             self._priced.append((table, tally))
         return tally
 
@@ -91,6 +108,20 @@ class Findings:
         return _PIXEL_BYTES * self.pixels + sum(
             table.added_cost(tally) for table, tally in self._priced
         )
+
+    def tokens(self) -> Tokens | None:
+        """A text counts a token for four bytes. In a list of tokens, each item counts one."""
+        texts = [
+            max(tally[table.text_slots[0]] // _TOKEN_BYTES, tally[table.text_slots[1]])
+            for table, tally in self._priced
+            if table.token_roles
+        ]
+        return Tokens(max(texts), self._numbers) if texts else None
+
+    def note_tokens(self, role: str, path: Sequence[bytes | int], number: float) -> None:
+        key = role, *(step for step in path if isinstance(step, int))
+        self.listed += key not in self._numbers
+        self._numbers[key] = max(int(min(max(number, 0), _MOST_TOKENS)), self._numbers.get(key, 0))
 
     def note_use(self, cap: Cap, used: int) -> None:
         self.tallies.append(([cap], [used]))

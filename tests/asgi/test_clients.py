@@ -3,9 +3,9 @@
 import anyio
 import pytest
 
-from limits_middleware import Policy
+from limits_middleware import LimitsMiddleware, Policy
 from tests.support.guarded import Guarded, flood
-from tests.support.harness import call, send
+from tests.support.harness import Spy, call, send
 
 
 def by_name(scope):
@@ -17,6 +17,11 @@ def by_name(scope):
     [
         ("address", ("10.0.0.1", 1), ("10.0.0.1", 2), ("10.0.0.2", 1)),
         ("address", ("10.0.0.1", 1), ("::ffff:10.0.0.1", 1), ("::ffff:10.0.0.2", 1)),
+        ("address", ("10.0.0.1", 1), ("64:ff9b::a00:1", 1), ("64:ff9b::a00:2", 1)),
+        ("address", ("10.0.0.1", 1), ("64:ff9b:1::a00:1", 1), ("64:ff9b:1::a00:2", 1)),
+        ("address", ("10.0.0.1", 1), ("::10.0.0.1", 1), ("::10.0.0.2", 1)),
+        ("address", ("10.0.0.1", 1), ("2002:a00:1:7::1", 1), ("2002:a00:2:7::1", 1)),
+        ("address", ("10.0.0.1", 1), ("2001:0:1:1::f5ff:fffe", 1), ("2001:0:1:1::f5ff:fffd", 1)),
         ("address", ("2001:db8::1", 1), ("2001:DB8:0:0:f::%eth0", 1), ("2001:db8:0:1::1", 1)),
         ("address", None, None, ("no:address", 1)),
         (
@@ -59,3 +64,11 @@ def test_an_identity_stays_out_of_the_log_and_an_object_is_none(client, caplog):
 
 def test_a_peer_without_a_host():
     assert send(Policy(), b"{}", client=(None, 0))[0].status == 200
+
+
+@pytest.mark.parametrize(("peer", "lines"), [("10.0.0.2", 1), ("192.168.7.7", 0), ("8.8.8.8", 0)])
+async def test_a_proxy_that_is_not_trusted_is_logged_once(peer, lines, caplog):
+    app = LimitsMiddleware(Spy())
+    for _ in range(250):
+        await call(app, headers={"x-forwarded-for": "192.168.7.7"}, client=(peer, 1))
+    assert caplog.text.count("--forwarded-allow-ips") == lines

@@ -30,8 +30,8 @@ async def test_each_request_gets_its_plan_under_one_budget(caplog):
             assert (await call(app, b"12", plan=plan)).json["rule"] == "max_body"
         spy.gate.set()
     assert caplog.text.count("policy_for failed") == 2
-    with pytest.raises(TypeError, match="policy_for must be a plain function"):
-        LimitsMiddleware(spy, policy_for=call)
+    with pytest.raises(TypeError, match="policy_for must be a function"):
+        LimitsMiddleware(spy, policy_for="pro")
 
 
 async def test_a_new_policy_spares_requests_in_flight_and_keeps_their_seats():

@@ -5,6 +5,7 @@ from functools import partial
 import anyio
 import pytest
 
+from limits_middleware import LimitsMiddleware, Policy
 from tests.support.guarded import (
     GREEDY,
     KIB,
@@ -17,7 +18,7 @@ from tests.support.guarded import (
     peer,
     until,
 )
-from tests.support.harness import converse
+from tests.support.harness import call, converse
 
 
 @pytest.mark.parametrize(("share", "running", "is_served"), [(0.75, 5, True), (1, 7, False)])
@@ -147,3 +148,21 @@ def test_a_small_request_does_not_take_the_room_that_an_earlier_one_waits_for(pl
         assert guarded.running == ["large0", "first0"]
 
     play(scenario)
+
+
+@pytest.mark.parametrize(("weight", "least", "most"), [(1, 0.4, 0.6), (4, 0.7, 0.9)])
+async def test_weight_multiplies_a_clients_turn_and_starves_nobody(
+    weight, least, most, monkeypatch
+):
+    async def work(scope, receive, send):
+        await anyio.lowlevel.checkpoint()
+        served.append(scope["client"][0])  # Each takes a second of the clock below.
+
+    served, batch = [], Policy(max_concurrent=1, max_wait=9999)
+    monkeypatch.setattr("limits_middleware.capacity.capacity.monotonic", lambda: len(served))
+    plans = {"chat": batch.merge(Policy(weight=weight))}
+    app = LimitsMiddleware(work, batch, policy_for=lambda scope: plans.get(scope["client"][0]))
+    async with anyio.create_task_group() as tasks:
+        for name in ["batch", "chat"] * 60:
+            tasks.start_soon(partial(call, app, client=(name, 1)))
+    assert least <= served[:50].count("chat") / 50 <= most

@@ -159,7 +159,7 @@ async def test_a_websocket_message_is_a_request(guard):
 
     heard, calls = [], [json.dumps({"method": "m", "id": n}) for n in range(3)]
     [reply] = await converse(
-        guard(app=listen, quota="2/hour", format="jsonrpc", max_concurrent=1), calls
+        guard(app=listen, quota="3/hour", format="jsonrpc", max_concurrent=1), calls
     )
     assert (heard, json.loads(reply["text"])["error"]["data"]["status"]) == ([0, 1], 429)
     [close] = await converse(guard(app=listen, quota="2/day"), calls)
@@ -239,9 +239,9 @@ def test_quotas_as_people_write_them(written, value, unit, tmp_path):
         600,
         "0/hour",
         "5/0 s",
-        "5/month",
+        "5/2 months",
         "5/ms",
-        "5 cats/hour",
+        "5 requets/hour",
         "NOPE/hour",
         "/hour",
         [None],
@@ -271,7 +271,7 @@ def test_a_wrong_url_is_named_without_its_password(url):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "valkey", None)
-    monkeypatch.delitem(sys.modules, "limits_middleware.capacity.quotas.store", raising=False)
+    monkeypatch.delitem(sys.modules, "limits_middleware.capacity.quotas.in_valkey", raising=False)
     with pytest.raises(ImportError, match=r"limits-middleware\[quota\]"):
         LimitsMiddleware(Spy(), Policy(quota_store="valkey://127.0.0.1"))
 
@@ -356,7 +356,7 @@ async def test_a_message_is_charged_once_however_often_its_receive_is_cancelled(
                 received.append(reading.result()["type"])
             await asyncio.sleep(0.01)
 
-    received, policy = [], Policy(quota="3/minute", quota_store=store.url, limits=PATIENT)
+    received, policy = [], Policy(quota="4/minute", quota_store=store.url, limits=PATIENT)
     store.freeze()
     asyncio.get_running_loop().call_later(0.1, store.thaw)
     await converse(LimitsMiddleware(impatient, policy), ["1", "2", "3"])

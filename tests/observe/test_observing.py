@@ -264,3 +264,19 @@ print(registry.get_sample_value("limits_budget_bytes"))
 def test_each_forked_worker_counts_its_budget(tmp_path):
     env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     assert json.loads(subprocess.check_output([sys.executable, "-c", FORKS], env=env)) == 3000
+
+
+def test_a_dead_workers_gauges_go(tmp_path):
+    def budgets():
+        return registry.get_sample_value("limits_budget_bytes")
+
+    MultiProcessCollector(registry := CollectorRegistry(), tmp_path)
+    script = (
+        "import asyncio; from limits_middleware import LimitsMiddleware, Policy\n"
+        "from tests.support.harness import Spy, call\n"
+        "asyncio.run(call(LimitsMiddleware(Spy(), Policy(budget=10**8), metrics=True)))"
+    )
+    env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script], env=env, check=True)
+        assert budgets() == 10**8

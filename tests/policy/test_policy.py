@@ -258,7 +258,7 @@ def test_check_takes_bytes_or_a_value():
     "settings",
     [
         {"client": "x-api-key"},
-        {"client": call},
+        {"weight": 0},
         {"client_share": 0},
         {"client_share": 75},
         {"max_concurrent": 0},

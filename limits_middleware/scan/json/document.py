@@ -130,7 +130,10 @@ class Document:
         written = self._span(start, end)
         quoted = written.startswith(b'"')
         text = unescape(written[1:-1]) if quoted else written
-        if (bound := clamp(text, node, self.pointer)) is None:
+        bound = clamp(text, node, self.pointer)
+        if node.token_role and (number := read_number(text) if bound is None else bound):
+            self._findings.note_tokens(node.token_role, self.scanner.path(), float(number))
+        if bound is None:
             return
         if self.is_fixed(read_number(text)):
             raise cannot_clamp(self.pointer(), node, bound)

@@ -1,0 +1,78 @@
+"""Asking the app who a request is from, and which plan it is on."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any, TypeAlias
+
+from starlette.types import Scope
+
+from limits_middleware.asgi.clients import address_of, header_of, key_of
+from limits_middleware.capacity.pool import ClientKey
+from limits_middleware.observe.observer import Observer
+from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.settings import is_dependency
+
+Solve: TypeAlias = Callable[[Scope, Mapping[str, Any], Observer], Awaitable[dict[str, Any]]]
+"""Gives the results of FastAPI dependencies by their names, leaving out those that failed."""
+
+_NAMES = {"client": "the client function", "policy_for": "policy_for"}
+_SECOND_LOOKS = 100  # requests
+
+
+class Hooks:
+    """``client`` and ``policy_for``. Whatever they raise, the request goes on without them."""
+
+    def __init__(
+        self, client: Any, policy_for: Any, observer: Observer, solve: Solve | None
+    ) -> None:
+        self._observer, self._solve, self._second_looks = observer, solve, _SECOND_LOOKS
+        given = {"client": client, "policy_for": policy_for}
+        self._functions = {name: hook for name, hook in given.items() if callable(hook)}
+        self._dependencies = {name: hook for name, hook in given.items() if is_dependency(hook)}
+        if self._dependencies and solve is None:
+            raise TypeError(
+                f"{next(iter(self._dependencies))}=Depends(...) needs protect(app)."
+                " LimitsMiddleware takes a function of the scope."
+            )
+        is_header = isinstance(client, str) and client != "address"
+        self._header = client.removeprefix("header:").encode() if is_header else None
+
+    async def ask(self, scope: Scope) -> tuple[Policy | None, ClientKey]:
+        answers: dict[str, Any] = {}
+        if self._dependencies and self._solve is not None:
+            answers = await self._solve(scope, self._dependencies, self._observer)
+        elif self._header is not None and not self._functions:
+            return None, key_of(header_of(scope, self._header)) or address_of(scope)
+        if self._header is not None:
+            answers["client"] = header_of(scope, self._header)
+        for name, read in (("client", key_of), ("policy_for", _as_plan)):
+            try:
+                answer = (
+                    self._functions[name](scope) if name in self._functions else answers.get(name)
+                )
+                answers[name] = read(await answer if isawaitable(answer) else answer)
+            except Exception:
+                answers[name] = None
+                self._observer.hook_failed(_NAMES[name], has_identities=True)
+        return answers["policy_for"], answers["client"] or address_of(scope)
+
+    def look_again(self, scope: Scope, client: ClientKey) -> None:
+        """Once the app has run: say so if it knew a client that we could only count by address."""
+        function = self._functions.get("client")
+        if not self._second_looks or function is None or client != address_of(scope):
+            return
+        self._second_looks -= 1
+        with suppress(Exception):
+            if not iscoroutinefunction(function) and key_of(function(scope)) is not None:
+                self._observer.advise(
+                    "the client function knows the client only after the app has run, so clients"
+                    " are counted by address. Under protect(), use client=Depends(...);"
+                    " else put the authentication outside the guard."
+                )
+
+
+def _as_plan(chosen: object) -> Policy | None:
+    if not isinstance(chosen, Policy | None):
+        raise TypeError(f"expected a Policy or None, not a {type(chosen).__name__}")
+    return chosen

@@ -1,0 +1,177 @@
+"""The tokens of a call to a model: estimated from its request, and read from its answer."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from limits_middleware.refusal import LimitExceeded
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.options import ROUTE_SETTINGS, RouteSettings
+from limits_middleware.rules.paths import parse_path
+from limits_middleware.rules.rule import BoundRule, Rule
+from limits_middleware.rules.table import Table
+from limits_middleware.scan.formats import json
+from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.inspection import Inspection
+from limits_middleware.scan.json.document import Document
+from limits_middleware.scan.plan import Plan, Reader
+from limits_middleware.scan.steps import PAUSE, Step
+from limits_middleware.scan.verdict import Findings, Tokens
+
+_EVENTS = BodyHeaders(types=(b"text/event-stream",))
+
+_TEXT_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls[*].function.arguments")
+_TEXTS = (
+    *(f"choices[*].{part}.{key}" for part in ("delta", "message") for key in _TEXT_KEYS),
+    *("choices[*].text", "output[*].content[*].text", "content[*].text"),
+    *("delta", "delta.text", "delta.thinking", "delta.partial_json"),
+)
+_NUMBERS = {
+    "total_tokens": "total",
+    "prompt_tokens": "read",
+    "input_tokens": "read",
+    "cache_creation_input_tokens": "cached",
+    "cache_read_input_tokens": "from cache",
+    "completion_tokens": "written",
+    "output_tokens": "written",
+}
+_ROLES = {
+    **dict.fromkeys(_TEXTS, "sent"),
+    **{f"{at}.{key}": role for at in ("usage", "response.usage") for key, role in _NUMBERS.items()},
+    # Anthropic's stream begins with this, before anything has been written.
+    **{f"message.usage.{key}": role for key, role in _NUMBERS.items() if role != "written"},
+    "input_tokens": "only counted",
+}
+_LINE_END = re.compile(rb"[\r\n]")
+_DATA = b"data:"
+_MAX_NUMBER_CHARS, _MAX_DEPTH = 1000, 1000
+
+
+def estimate(request: Tokens, expected_output: int) -> int:
+    """``expected_output`` is for a request that names no limit to its output."""
+    outputs = [number for number in request.all("output") if number > 0]
+    return request.of_text + (sum(outputs) or expected_output) * max(request.most("times"), 1)
+
+
+class Meter:
+    """Reads an answer, which may be compressed, and keeps none of it.
+
+    After each ``add``, call ``step`` until it returns False.
+    """
+
+    _answer: Inspection | None = None
+    _steps: Iterator[Step] = iter(())
+    _is_stream = _is_socket = False
+    _reported = 0
+    """On a WebSocket: the tokens of the answers that have ended."""
+
+    def __init__(self, request: Tokens) -> None:
+        self.text = request.of_text
+
+    def begin(self, headers: BodyHeaders, *, failed: bool = False) -> None:
+        is_events = headers.media_type == _EVENTS.media_type
+        self._answer = Inspection(_plan(is_events), headers._replace(length=0))
+        self._is_stream = is_events or failed
+        self.text *= not failed
+
+    def add(self, data: bytes) -> None:
+        if self._answer is not None:
+            self._steps = self._answer.feed(data)
+
+    def add_message(self, text: str) -> None:
+        """A WebSocket's messages are read as a stream's events are."""
+        self._finish()
+        if self._answer is None:
+            self._is_socket = True
+            self.begin(_EVENTS)
+        self.add(b"%b%b\n" % (_DATA, _LINE_END.sub(b" ", text.encode("utf-8", "surrogatepass"))))
+
+    def step(self) -> bool:
+        if next(self._steps, None) is not None:
+            return True
+        if self._is_socket and (total := self._found().most("total")):
+            self._reported, self._answer, self.text = self._reported + total, None, 0
+        return False
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether a WebSocket's latest answer has ended, and said what it used."""
+        return self._is_socket and self._answer is None
+
+    def hand_over(self) -> tuple[int, Inspection | None]:
+        """What is under way on a WebSocket, for ``take_over`` by its next message's meter."""
+        self._finish()
+        under_way, self.text, self._answer = (self.text, self._answer), 0, None
+        self._is_socket = True
+        return under_way
+
+    def take_over(self, text: int, answer: Inspection | None) -> None:
+        self.text, self._answer = self.text + text, answer
+        self._is_socket = self._is_stream = True
+
+    def used(self) -> int | None:
+        """What the answer says that it used; else an estimate; None if nothing can be said."""
+        self._finish()  # The client may have left while a piece was being sent.
+        if self._answer is None:
+            return self._reported + self.text if self._is_socket else None
+        if total := (found := self._found()).most("total"):
+            return total
+        read = sum(map(found.most, ("read", "cached", "from cache")))
+        written = found.most("written") or found.of_text
+        if found.all("only counted"):
+            return 0
+        if not (read or written or self._is_stream):
+            return None  # Such as a batch, whose work is done later.
+        return self._reported + (read or self.text) + written
+
+    def _finish(self) -> None:
+        while self.step():
+            pass
+
+    def _found(self) -> Tokens:
+        return (self._answer and self._answer.verdict().tokens) or Tokens()
+
+
+@cache
+def _plan(of_events: bool) -> Plan:
+    given: dict[str, Any] = {
+        key: option.off if option.unit else option.default for key, option in ROUTE_SETTINGS.items()
+    }
+    settings = replace(
+        RouteSettings(**given), max_number_chars=_MAX_NUMBER_CHARS, max_depth=_MAX_DEPTH
+    )
+    table, rule = Table(settings), Rule(any_shape=True)
+    table.add_rules(
+        None, [BoundRule(path, parse_path(path), {}, rule, role) for path, role in _ROLES.items()]
+    )
+    format = replace(json.FORMAT, reader=_Events) if of_events else json.FORMAT
+    return Plan(settings, format, table, Table(), None, UNLIMITED)
+
+
+class _Events(Reader):
+    """Server-sent events. It scans the data of each as JSON, and passes over what isn't."""
+
+    def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
+        self._plan, self._findings, self._tally = plan, findings, findings.new_tally(plan.json)
+        self._start = b""
+        """The first bytes of the line, which tell whether it is data."""
+        self._document: Document | None = None
+
+    def feed(self, data: bytes) -> Iterator[Step]:
+        for index, line in enumerate(_LINE_END.split(data)):
+            if index:
+                self._start, self._document = b"", None
+            if missing := len(_DATA) - len(self._start):
+                self._start += line[:missing]
+                if self._start == _DATA:
+                    plan = self._plan
+                    self._document = Document(
+                        plan, self._findings, self._tally, plan.root, bom=False
+                    )
+            if self._document is not None and (piece := line[missing:]):
+                try:
+                    yield from (PAUSE for _ in self._document.feed(piece))
+                except LimitExceeded:
+                    self._document = None
