@@ -49,8 +49,10 @@ class Body:
         plan, scope = self.ticket.route.plan, self.scope
         if not declares_little(scope["headers"], plan.glance_size):
             return False
-        if plan.query is None or not (query := scope.get("query_string")):
+        if plan.query is None:
             return True
+        if not (query := scope.get("query_string")):
+            return not plan.fills_query
         if (tally := glance_at_query(plan.query, query)) is not None and self.tallies is not None:
             self.tallies = [(plan.query.caps, tally)]
         return tally is not None

@@ -1,11 +1,13 @@
 """The presets' entries in the constant table. They are no lower than what the vendors admit."""
 
-from limits_middleware.limits.limit import MIB, UNLIMITED, clamped, refused, setting
+from collections.abc import Callable, Mapping
+
+from limits_middleware.limits.limit import KIB, MIB, UNLIMITED, Limit, clamped, refused, setting
 
 # fmt: off
 
 LLM_MAX_BODY = refused("LLM_MAX_BODY", 32 * MIB, "bytes",
-    "A request to a model, or an upload.", "Send less in one request.")
+    "A request to a model, or a batch of them.", "Send less in one request.")
 LLM_MAX_MESSAGES = refused("LLM_MAX_MESSAGES", 100_000, "items",
     "Messages, or input items, in one request.", "Shorten the conversation.")
 LLM_MAX_TEXT_BYTES = refused("LLM_MAX_TEXT_BYTES", 10 * MIB, "bytes",
@@ -35,3 +37,32 @@ LLM_MAX_OUTPUT_TOKENS = clamped("LLM_MAX_OUTPUT_TOKENS", UNLIMITED, "tokens",
     "The output that one request may ask for. It is off until it is given a value.")
 LLM_EXPECTED_OUTPUT_TOKENS = setting("LLM_EXPECTED_OUTPUT_TOKENS", 1_024, "tokens",
     "What a request that names no limit to its output reserves for it, of a quota in tokens.")
+LLM_MAX_THINKING_TOKENS = refused("LLM_MAX_THINKING_TOKENS", UNLIMITED, "tokens",
+    "A thinking budget, which must be below the output: one less than LLM_MAX_OUTPUT_TOKENS.",
+    "Lower the budget.")
+LLM_MAX_CHOICES = refused("LLM_MAX_CHOICES", 128, "items",
+    "The answers that one request may ask for, with `n` or `best_of`.", "Ask for fewer.")
+LLM_MAX_ARGUMENTS_BYTES = refused("LLM_MAX_ARGUMENTS_BYTES", 16 * KIB, "bytes",
+    "The arguments for a chat template, or for a media processor.", "Send fewer.")
+LLM_MAX_UPLOAD_BYTES = refused("LLM_MAX_UPLOAD_BYTES", 512 * MIB, "bytes",
+    "An uploaded file or recording. It follows LLM_MAX_FILE_BYTES, if that is changed.",
+    "Split or compress the file.")
+LLM_MAX_UPLOAD_BODY = refused("LLM_MAX_UPLOAD_BODY", 513 * MIB, "bytes",
+    "The request that carries an upload. It follows LLM_MAX_BODY, if that is changed.",
+    "Split or compress the file.")
+
+
+def _following(own: int, other: Limit) -> Callable[[Mapping[str, int]], int]:
+    return lambda given: own if given[other.name] is other else given[other.name]
+
+
+def _below_output(given: Mapping[str, int]) -> int:
+    most = given["LLM_MAX_OUTPUT_TOKENS"]
+    return most if most == UNLIMITED else max(most - 1, 0)
+
+
+FOLLOWING = {
+    "LLM_MAX_THINKING_TOKENS": _below_output,
+    "LLM_MAX_UPLOAD_BYTES": _following(LLM_MAX_UPLOAD_BYTES + 0, LLM_MAX_FILE_BYTES),
+    "LLM_MAX_UPLOAD_BODY": _following(LLM_MAX_UPLOAD_BODY + 0, LLM_MAX_BODY),
+}

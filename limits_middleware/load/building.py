@@ -43,7 +43,7 @@ class Builder:
 
     def for_rule(self, group: str, rule: BoundRule, option: str, amount: int) -> Iterator[Scenario]:
         size, count, last = amount, 1, amount
-        if option == "max_count":
+        if option in ("max_count", "forbid"):
             size, count, last = 1, amount, 1
         elif option == "max_total_bytes":
             size = max(
@@ -54,6 +54,17 @@ class Builder:
         name = "_" if not rule.path or isinstance(rule.path[0], Wildcard) else rule.path[0]
         if OPTIONS[option].family == "media":
             yield from self._for_media(group, name, rule, option, amount)
+        elif option == "max_value" and group == "query":
+            yield replace(
+                self.ordinary(), query=f"{self.base.query}&{quote(name)}={amount}".lstrip("&")
+            )
+        elif option == "max_value":
+            number = b"%d" % amount
+            yield (
+                self._form(name, b"", 1, number)
+                if self.format.flat
+                else self.grown(group, rule.path, number)
+            )
         elif group == "query":
             if count * (size + 2) <= LONGEST_QUERY:
                 values = [*["A" * size] * (count - 1), "A" * last][:count]

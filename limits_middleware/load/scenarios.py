@@ -21,7 +21,7 @@ from limits_middleware.load.scenario import Ordinary, Scenario
 from limits_middleware.policy.compiled import Route, for_a_form
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.policy import Policy
-from limits_middleware.refusal import Refusal
+from limits_middleware.refusal import Refusal, name_of
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import OPTIONS
 from limits_middleware.rules.rule import BoundRule
@@ -48,7 +48,12 @@ class Planner:
         self._tried: set[object] = set()
         self._read, self._seconds = 0, 0.0  # by the latest inspection
         compiled = policy.compiled
-        routes = [(route, match) for route in compiled.routes for match in route.matches]
+        # Of the many spellings of a preset's route, the first will do.
+        routes = [
+            (route, match)
+            for route in compiled.routes
+            for match in route.matches[: 1 if route.settings.optional else None]
+        ]
         if not routes and not samples:
             routes = [(compiled.default, Match.parse("POST /"))]
         for sample in samples:
@@ -62,6 +67,8 @@ class Planner:
                 continue
             if method is None:
                 self.left_out.append(f"{route.name}: its method is not tried")
+            elif method == "WS" and route.settings.optional:
+                self.left_out.append(f"{route.brief}: the app may not have it")
             elif compiled.router.find(method, path) is not route:
                 self.left_out.append(f"{route.name}: an earlier route hides it")
             else:
@@ -109,6 +116,12 @@ class Planner:
     def _add_rule(self, group: str, rule: BoundRule) -> None:
         place = f"{group.partition('.')[2]} {'?' if group == 'query' else ''}{rule.text}".strip()
         for option, amount in rule.options.items():
+            # A preset has each limit in many places. A route's first rule shows that it has them.
+            if self._settings.optional and name_of(amount):
+                key = name_of(amount), self._build.format.flat
+                if key in self._tried and rule is not self._route.rules[group][0]:
+                    continue
+                self._tried.add(key)
             if OPTIONS[option].status is not None:
                 self._add_cap(
                     f"{place} {option}",

@@ -164,7 +164,11 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
     for group, bound in rules.items():
         in_form = group == "fields" and format.flat
         for rule in bound:
-            for option in ("same_as", "tokens") if in_form or group == "query" else ():
+            for option in (
+                ("same_as", "tokens", "except_keys", "defaults_for")
+                if in_form or group == "query"
+                else ()
+            ):
                 if getattr(rule.given, option) is not None:
                     raise PolicyError(f"{group}: {rule.text!r}: {option} applies to JSON.")
             for option in rule.options:
@@ -206,6 +210,8 @@ def for_a_form(rule: BoundRule) -> BoundRule | None:
         return None
     options: dict[str, int] = {}
     for given, amount in rule.options.items():
+        if given == "default":
+            continue  # A form is not rewritten.
         if given == "max_items" and not keys:
             continue  # it is for each member, and a count would be for all of them
         option = AS_FLAT.get(given, given)
@@ -238,8 +244,9 @@ def unreachable_caps(route: Route, inherited: Mapping[str, Any]) -> Iterator[str
                 f" is {format_amount(max_body, 'bytes')}. Raise max_body, or lower the cap."
             )
     for group, bound in route.rules.items():
+        of_defaults = {rule.given.pool for rule in bound if rule.given.default is not None}
         for rule in bound:
-            if rule.given.pool is not None and not rule.options.keys() & TOTALS:
+            if rule.given.pool not in (None, *of_defaults) and not rule.options.keys() & TOTALS:
                 yield (
                     f"route {route.name!r}: {group}: {rule.text!r}: no rule gives the pool"
                     f" {rule.given.pool!r} a total or a count."

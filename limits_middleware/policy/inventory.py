@@ -9,7 +9,7 @@ from limits_middleware.refusal import name_of
 from limits_middleware.rules.amounts import AUTO, UNLIMITED
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.options import (
-    CLAMPS,
+    OF_NUMBERS,
     OPTIONS,
     PROCESS_SETTINGS,
     ROUTE_SETTINGS,
@@ -69,7 +69,7 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
                     route.name, prefix + rule.text, "same_as", None, "", f"as {other}", names
                 )
             for key, amount in rule.options.items():
-                unit = getattr(amount, "unit", "") if key in CLAMPS else OPTIONS[key].unit
+                unit = getattr(amount, "unit", "") if key in OF_NUMBERS else OPTIONS[key].unit
                 row = _row(
                     route.name, prefix + rule.text, key, amount, unit, _overflow(key, route), names
                 )

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _WEBDAV = ("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH")
 _METHODS = (*map(str, HTTPMethod), "WS", "QUERY", *_WEBDAV)
+_ANY_PATH = re.compile(r"\{\w+:path\}")
 
 
 def normalise(path: str) -> str:
@@ -77,20 +78,23 @@ class Match:
 
     def meets(self, other: "Match") -> bool:
         """Whether some request matches both."""
-        return other.covers(self) or self.overlap(other) is not None
+        return other.covers(self) or bool(self.overlaps(other))
 
-    def overlap(self, other: "Match") -> str | None:
-        """A match for the requests that both take, if there are any."""
+    def overlaps(self, other: "Match") -> list[str]:
+        """Matches for the requests that both take."""
         methods = [given for given in (self.methods, other.methods) if given is not None]
         shared = frozenset.intersection(*methods) if methods else frozenset()
-        segments = _shared_segments(self.path.split("/")[1:], other.path.split("/")[1:])
-        if segments is None or (methods and not shared):
-            return None
-        names = count(1)  # the two may have used one name in different places
-        path = PARAM_REGEX.sub(lambda m: f"{{p{next(names)}{m[2] or ''}}}", "/".join(segments))
-        return (
-            f"{','.join(sorted(shared - {'HEAD'} if 'GET' in shared else shared))} /{path}".strip()
-        )
+        if methods and not shared:
+            return []
+        named = ",".join(sorted(shared - {"HEAD"} if "GET" in shared else shared))
+        found = _shared_segments(*(tuple(one.path.split("/")[1:]) for one in (self, other)))
+        return [f"{named} /{_renamed('/'.join(segments))}".strip() for segments in found]
+
+
+def _renamed(path: str) -> str:
+    """Two matches may have used one name in different places."""
+    names = count(1)
+    return PARAM_REGEX.sub(lambda m: f"{{p{next(names)}{m[2] or ''}}}", path)
 
 
 def _pattern(path: str) -> re.Pattern[str]:
@@ -114,17 +118,24 @@ def _pattern(path: str) -> re.Pattern[str]:
     return re.compile(pattern + "$", re.DOTALL)
 
 
-def _shared_segments(a: list[str], b: list[str]) -> list[str] | None:
+@lru_cache(maxsize=4096)
+def _shared_segments(a: tuple[str, ...], b: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
     for one, another in ((a, b), (b, a)):
-        if len(one) == 1 and re.fullmatch(r"\{\w+:path\}", one[0]):
-            return another
+        if len(one) == 1 and _ANY_PATH.fullmatch(one[0]):
+            return (another,)
     if not a or not b:
-        return [] if a == b else None
-    rest = _shared_segments(a[1:], b[1:])
+        return ((),) if a == b else ()
     for wide, narrow in ((a[0], b[0]), (b[0], a[0])):
-        if rest is not None and _segment(wide).covers(_segment(narrow)):
-            return [narrow, *rest]
-    return None
+        if _ANY_PATH.fullmatch(wide) or (
+            _segment(wide).covers(_segment(narrow)) and not _ANY_PATH.fullmatch(narrow)
+        ):
+            # A parameter for any path may end with this segment, or go on.
+            rests = [(a[1:], b[1:])]
+            rests += [(a, b[1:])] if _ANY_PATH.fullmatch(a[0]) else []
+            rests += [(a[1:], b)] if _ANY_PATH.fullmatch(b[0]) else []
+            found = ((narrow, *rest) for pair in rests for rest in _shared_segments(*pair))
+            return tuple(dict.fromkeys(found))
+    return ()
 
 
 @lru_cache(maxsize=4096)  # merging compares every route of one policy with every one of the other

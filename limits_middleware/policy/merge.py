@@ -29,8 +29,8 @@ def merge_routes(under: Sequence[RoutePolicy], over: Sequence[RoutePolicy]) -> l
             if other.covers(match):
                 pieces.append((text, top, base))
                 break
-            if overlap := other_text if match.covers(other) else match.overlap(other):
-                pieces.append((overlap, top, base))
+            overlaps = [other_text] if match.covers(other) else match.overlaps(other)
+            pieces += [(overlap, top, base) for overlap in overlaps]
         else:
             pieces.append((text, top, None))
     pieces += [(text, None, base) for _, text, base in below]

@@ -127,7 +127,7 @@ class Policy:
     def merge(self, other: "Policy") -> Self:
         """A policy with the rules, settings and limits of ``other`` laid over these."""
         return type(self)(
-            merge.merge_routes(self.routes, other.routes),
+            merge.merge_routes([*presets.giving_way(self.routes, other.settings)], other.routes),
             limits={**self.given_limits, **other.given_limits},
             **{**self.settings, **other.settings},
         )

@@ -1,6 +1,7 @@
 """A route as it is written. compiled.py turns it into what requests run against."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Unpack
@@ -74,6 +75,10 @@ class RoutePolicy:
             )
             vars(self).update(tools=_by_name("tools", tools), methods=_by_name("methods", methods))
             vars(self).update(settings=settings)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "RoutePolicy":
+        vars(changed := copy(self)).update(settings=MappingProxyType(settings))
+        return changed
 
     @property
     def matches(self) -> tuple[str, ...]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from limits_middleware import limits
-from limits_middleware.limits import Limit
-from limits_middleware.limits.memory_service import DERIVED
+from limits_middleware.limits import Limit, memory_service, presets
 from limits_middleware.rules.amounts import UNLIMITED, Amount, is_duration, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.memory import memory_defaults
 
 TABLE = {name: entry for name, entry in vars(limits).items() if isinstance(entry, Limit)}
 """The constant table, by name."""
+DERIVED = {**memory_service.DERIVED, **presets.FOLLOWING}
 
 
 class LimitTable(Mapping[str, Limit]):

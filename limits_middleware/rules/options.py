@@ -47,21 +47,29 @@ RULE_OPTIONS = {
     "max_total_bytes": Option("bytes", 413, "takes the total past {}"),
     "max_items": Option("items", 422, _MORE, family="json"),
     "max_count": Option("items", 422, "takes the count past {}"),
+    "max_value": Option("items", 422),
+    "forbid": Option(status=422),
     "clamp_max": Option("items", overflow="clamp"),
     "clamp_min": Option("items", overflow="clamp"),
     "clamp_negative": Option(),
+    "default": Option("items", overflow="put in"),
+    "defaults_for": Option(family="json"),
     "max_decoded_bytes": Option("bytes", 413, "is larger than {} once decoded", family="media"),
     "max_pixels": Option("pixels", 413, "is an image of more than {}", family="media"),
     "max_total_pixels": Option("pixels", 413, "takes the images past {}", family="media"),
     "only_images": Option(family="media"),
+    "any_data_url": Option(family="media"),
     "any_string": Option(),
     "any_shape": Option(),
     "same_as": Option(family="json"),
+    "except_keys": Option(family="json"),
     "pool": Option(),
     "cost": Option("bytes", overflow="charge"),
     "tokens": Option(family="json"),
 }
-CLAMPS = ("clamp_max", "clamp_min")
+CLAMPS = ("clamp_max", "clamp_min", "default")
+"""The options that rewrite a request."""
+OF_NUMBERS = ("max_value", *CLAMPS)
 TOTALS = ("max_total_bytes", "max_count", "max_total_pixels")
 """The options that add up over all of a rule's matches, and that a pool shares."""
 AS_FLAT = {"max_items": "max_count", "max_json_bytes": "max_bytes"}

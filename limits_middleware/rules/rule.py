@@ -1,6 +1,6 @@
 """A rule: what one path may contain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
 
@@ -8,8 +8,8 @@ from limits_middleware.limits import Limit
 from limits_middleware.rules.amounts import UNLIMITED, Amount, is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import TABLE, LimitTable, resolve
-from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS, TOTALS
-from limits_middleware.rules.paths import Path, parse_path
+from limits_middleware.rules.options import OF_NUMBERS, RULE_OPTIONS, TOTALS
+from limits_middleware.rules.paths import Path, Wildcard, parse_path
 
 SCHEMA_KEYWORD = "x-limits"
 _TOKEN_ROLES = ("input", "output", "times")
@@ -31,12 +31,20 @@ class Rule:
     """Items of an array, members of an object."""
     max_count: Amount | None = None
     """How many non-null values match the path."""
+    max_value: Amount | None = None
+    """A number, also when it is written as text."""
+    forbid: bool | None = None
+    """The field must be absent or null."""
     clamp_max: Amount | None = None
     """A larger number is rewritten to this, and reported."""
     clamp_min: Amount | None = None
     """A smaller number is rewritten to this, and reported."""
     clamp_negative: bool | None = None
     """A negative number means "no limit" to the app, so it too is rewritten to ``clamp_max``."""
+    default: Amount | None = None
+    """With ``clamp_max``: it is put in where the field is absent or null, and reported."""
+    defaults_for: str | None = None
+    """An object in which this field has any other text gets no defaults."""
     max_decoded_bytes: Amount | None = None
     """Base64 text, or a ``data:`` URL, as decoded; a form's file as it is."""
     max_pixels: Amount | None = None
@@ -45,12 +53,16 @@ class Rule:
     """The same, summed over every match."""
     only_images: bool | None = None
     """False lets content that is no image past a pixel cap."""
+    any_data_url: bool | None = None
+    """Of content that is no image, only a ``data:`` URL passes a pixel cap."""
     any_string: bool | None = None
     """A string passes here too, though the other options are for an array or an object."""
     any_shape: bool | None = None
     """The rule describes no shape, here or above, because the app checks the types itself."""
     same_as: str | None = None
     """Another path, whose rules and those below it apply here too. It may be one above."""
+    except_keys: Sequence[str] | None = None
+    """For a path that ends in ``*``: the keys that it leaves out."""
     pool: str | None = None
     """Rules with the same pool share their totals and counts."""
     cost: Amount | None = None
@@ -66,9 +78,13 @@ class Rule:
     def __post_init__(self) -> None:
         for option, amount in options_of(self).items():
             with at(option):
-                if option == "pool":
+                if option in ("pool", "defaults_for"):
                     if not isinstance(amount, str) or not amount.strip():
                         raise PolicyError(f"expected a name, not {amount!r}.")
+                elif option == "except_keys":
+                    if not isinstance(amount, list | tuple) or {*map(type, amount)} - {str}:
+                        raise PolicyError(f"expected a list of keys, not {amount!r}.")
+                    object.__setattr__(self, option, tuple(amount))
                 elif option == "tokens":
                     if amount not in _TOKEN_ROLES:
                         raise unknown("value", amount, _TOKEN_ROLES)
@@ -78,7 +94,7 @@ class Rule:
                     if not isinstance(amount, bool):
                         raise PolicyError(f"expected true or false, not {amount!r}.")
                 elif not is_name(amount):
-                    parse_amount(amount, RULE_OPTIONS[option].unit, signed=option in CLAMPS)
+                    parse_amount(amount, RULE_OPTIONS[option].unit, signed=option in OF_NUMBERS)
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{k}={v!r}' for k, v in options_of(self).items())})"
@@ -170,16 +186,24 @@ def bind(
     amounts: dict[str, dict[str, int]] = {text: {} for text in rules}
     pools: dict[str | None, dict[str, int]] = {}
     for text, rule in rules.items():
+        with at(repr(text)):
+            _check_place(rule, parse(text))
+        if rule.forbid:
+            amounts[text]["forbid"] = 0  # It is a count of the values that aren't null.
         for option, given in options_of(rule).items():
             if not (unit := RULE_OPTIONS[option].unit):
                 continue
             with at(f"{text!r}: {option}"):
-                amount = resolve(given, unit, table, signed=option in CLAMPS)
+                amount = resolve(given, unit, table, signed=option in OF_NUMBERS)
             if amount != UNLIMITED:  # else it names a limit that is off
                 amounts[text][option] = amount
                 if rule.pool is not None and option in TOTALS:
                     totals = pools.setdefault(rule.pool, {})
                     totals[option] = min(totals.get(option, amount), amount)
+        if "default" in (own := amounts[text]) and own["default"] > own.get("clamp_max", UNLIMITED):
+            if not is_name(rule.default):
+                raise PolicyError(f"{text!r}: default is above clamp_max.")
+            own["default"] = own["clamp_max"]  # A policy has tightened a preset's clamp.
     return tuple(
         BoundRule(
             text,
@@ -190,3 +214,12 @@ def bind(
         )
         for text, rule in rules.items()
     )
+
+
+def _check_place(rule: Rule, path: Path) -> None:
+    if rule.default is not None and not (path and isinstance(path[-1], str)):
+        raise PolicyError("default needs a path that ends in a field's name.")
+    if rule.default is not None and rule.clamp_max is None:
+        raise PolicyError("default goes with clamp_max.")
+    if rule.except_keys and path[-1:] != (Wildcard.KEY,):
+        raise PolicyError("except_keys needs a path that ends in *.")

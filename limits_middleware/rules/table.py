@@ -7,14 +7,14 @@ tally where a scanner keeps the largest (or, for an aggregate, the running) meas
 """
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.rules.options import CLAMPS, TOTALS, RouteSettings
+from limits_middleware.rules.options import OF_NUMBERS, TOTALS, RouteSettings
 from limits_middleware.rules.paths import Wildcard, parse_path
 from limits_middleware.rules.rule import BoundRule
 
@@ -38,7 +38,7 @@ _MAX_NODES = 100_000
 _OF_TEXT = {"input", "sent"}  # The other roles for tokens are those of numbers.
 _ZERO = array("q", [0])
 _MEDIA_OPTIONS = ("max_decoded_bytes", "max_pixels", "max_total_pixels")
-STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *CLAMPS, *_MEDIA_OPTIONS}
+STRING_OPTIONS = {"max_bytes", "max_chars", "max_total_bytes", *OF_NUMBERS, *_MEDIA_OPTIONS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +58,15 @@ class Media:
     pixels_cap: int
     pixel_totals: tuple[int, ...]
     only_images: bool
+    any_data_url: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Default:
+    """The amount to put in under the first of the keys, if an object has none of them."""
+
+    keys: tuple[bytes, ...]
+    amount: int
 
 
 @dataclass(slots=True)
@@ -79,6 +88,11 @@ class Node:
     clamp_min: int | None = None
     clamp_max: int | None = None
     clamp_negative: bool = False
+    max_value: int | None = None
+    default: int | None = None  # what a null here becomes
+    defaults: tuple[Default, ...] = ()  # for the members of an object here
+    defaults_for: str | None = None
+    kind_keys: tuple[bytes, ...] = ()  # the members that have a ``defaults_for``
     media: Media | None = None
     token_role: str = ""  # what a number here says about tokens
     described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON inside it
@@ -141,6 +155,13 @@ class Table:
         """With ``json_in_strings``, the root's members may be strings with their JSON inside."""
         self._rules, self._prefix = rules, f"{name}: " if name else ""
         self._built: dict[frozenset[tuple[int, int]], int] = {}
+        # The rules of a pool stand in for the one that has a default.
+        having = [rule for rule in rules if "default" in rule.options]
+        pooled = {rule.given.pool: rule.options["default"] for rule in having if rule.given.pool}
+        self._default_of = {
+            id(rule): rule.options.get("default", pooled.get(rule.given.pool or ""))
+            for rule in rules
+        }
         root = self._build([(rule, 0) for rule in rules])
         if json_in_strings:
             node = self.nodes[root]
@@ -153,11 +174,16 @@ class Table:
                     child.shapes |= STRING
         self.roots[name] = root
 
-    def _build(self, reached: list[_Reached]) -> int:
+    def _build(self, reached: list[_Reached], depth: int = 0) -> int:
         """Add the node that these rules share, and all below it."""
+        # Through a same_as, only a null gets a default: that object may just amend the first.
+        members = [rule for rule, steps in reached if steps == depth == len(rule.path) - 1]
         if any(rule.given.same_as for rule, _ in reached):
             reached = self._with_those_named(reached)
-            state = frozenset((id(rule), steps) for rule, steps in reached)
+            # The top two levels stay apart, since JSON in strings is only for the second.
+            has_defaults = any(steps == depth and "default" in r.options for r, steps in reached)
+            telling = ((id(r), steps) for r, steps in reached if not _only_names(r, steps))
+            state = frozenset((*telling, (-min(depth, 2), has_defaults)))
             if self._built.setdefault(state, len(self.nodes)) < len(self.nodes):
                 return self._built[state]  # This is what makes a cycle of a recursive schema.
         if len(self.nodes) >= _MAX_NODES:
@@ -169,17 +195,35 @@ class Table:
                 below.setdefault(rule.path[steps], []).append((rule, steps + 1))
         node = self._measure(here, self._prefix)
         node.shapes = node.described = _shapes(here, below)
+        self._add_defaults(node, members)
+        for rule, steps in below.get(Wildcard.KEY, ()):
+            for key in (rule.given.except_keys or ()) if steps == len(rule.path) else ():
+                below.setdefault(key, [])
         self.nodes.append(node)
         index = len(self.nodes) - 1
         for step, matching in below.items():
             if step is Wildcard.ITEM:
-                node.item = self._build(matching)
+                node.item = self._build(matching, depth + 1)
             elif step is Wildcard.KEY:
-                node.other_key = self._build(matching)
+                node.other_key = self._build(matching, depth + 1)
             else:
-                both = [*matching, *below.get(Wildcard.KEY, ())]
-                node.keys[step.encode("utf-8", "surrogatepass")] = self._build(both)
+                for_any = [
+                    (rule, steps)
+                    for rule, steps in below.get(Wildcard.KEY, ())
+                    if steps < len(rule.path) or step not in (rule.given.except_keys or ())
+                ]
+                node.keys[_encoded(step)] = self._build([*matching, *for_any], depth + 1)
         return index
+
+    def _add_defaults(self, node: Node, members: list[BoundRule]) -> None:
+        def keys(rules: Iterable[BoundRule]) -> tuple[bytes, ...]:
+            return tuple(dict.fromkeys(_encoded(str(rule.path[-1])) for rule in rules))
+
+        for rule in (rule for rule in members if "default" in rule.options):
+            pool = (other for other in members if other.given.pool == (rule.given.pool or ""))
+            node.defaults += (Default(keys([rule, *pool]), rule.options["default"]),)
+            node.kind_keys = keys(other for other in members if other.given.defaults_for)
+            node.watched = True
 
     def _with_those_named(self, reached: list[_Reached]) -> list[_Reached]:
         """Add the rules that each ``same_as`` here stands for."""
@@ -212,7 +256,11 @@ class Table:
             raise PolicyError(f"{rules[0].text!r}: clamp_min ({low}) is above clamp_max ({high}).")
         roles = {rule.token_role for rule in rules if rule.token_role}
         text_slots = self._note_roles(roles)
-        clamped = low is not None or high is not None or bool(roles - _OF_TEXT)
+        most = min(amounts("max_value"), default=None)
+        defaults = (self._default_of.get(id(rule)) for rule in rules)
+        default = min((amount for amount in defaults if amount is not None), default=None)
+        kind = next((rule.given.defaults_for for rule in rules if rule.given.defaults_for), None)
+        clamped = (low, high, most, default, kind) != (None,) * 5 or bool(roles - _OF_TEXT)
         chars, media = slots("max_chars"), None
         if any(slots(option) for option in _MEDIA_OPTIONS):
             if clamped:
@@ -223,6 +271,9 @@ class Table:
                 tightest(slots("max_pixels")),
                 tuple(slots("max_total_pixels")),
                 only_images=any(rule.given.only_images is not False for rule in of_pixels),
+                any_data_url=all(
+                    r.given.any_data_url or r.given.only_images is False for r in of_pixels
+                ),
             )
         has_own_cap = chars or slots("max_decoded_bytes")
         return Node(
@@ -235,9 +286,12 @@ class Table:
             json_cap=tightest(slots("max_json_bytes")),
             items_cap=tightest(slots("max_items"), self._any_container),
             totals=(*slots("max_total_bytes"), *text_slots[:1]),
-            counts=(*slots("max_count"), *slots("cost"), *text_slots[1:]),
+            counts=(*slots("forbid"), *slots("max_count"), *slots("cost"), *text_slots[1:]),
             clamp_min=low,
             clamp_max=high,
+            max_value=most,
+            default=default,
+            defaults_for=kind,
         )
 
     def _note_roles(self, roles: set[str]) -> tuple[int, ...]:
@@ -267,6 +321,16 @@ class Table:
         return len(self.caps) - 1
 
 
+def _only_names(rule: BoundRule, steps: int) -> bool:
+    """Whether it ends here, and says nothing but ``same_as``."""
+    says_more = rule.options or rule.given.any_string or rule.token_role
+    return steps == len(rule.path) and rule.given.same_as is not None and not says_more
+
+
+def _encoded(key: str) -> bytes:
+    return key.encode("utf-8", "surrogatepass")
+
+
 def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, list[_Reached]]) -> int:
     onward = 0
     for step, reached in below.items():
@@ -274,7 +338,7 @@ def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, list[_Reac
             onward |= ARRAY if step is Wildcard.ITEM else OBJECT
     shapes = onward
     for rule in here:
-        if rule.given.any_shape or (rule.given.same_as and not rule.options):
+        if rule.given.any_shape or _only_names(rule, len(rule.path)):
             continue
         if not rule.options or "max_json_bytes" in rule.options:
             return ANYTHING

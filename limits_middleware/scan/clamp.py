@@ -33,8 +33,13 @@ def read_number(text: str | bytes) -> Decimal | float | None:
 
 
 def clamp(text: str | bytes, node: Node, pointer: Callable[[], str]) -> int | None:
-    """What ``text`` becomes; None if it is in range, or no number. Raises LimitExceeded for NaN."""
+    """What ``text`` becomes; None if it is in range, or no number.
+
+    Raises LimitExceeded for NaN, and past ``max_value``.
+    """
     number = read_number(text)
+    if number is not None and (most := node.max_value) is not None and not number <= most:
+        raise _must_be(pointer(), "max_value", most)
     if isinstance(number, float) and math.isnan(number):
         raise cannot_clamp(pointer(), node)  # it is in no range, and has no nearer end
     return None if number is None else bound_for(number, node)
@@ -55,14 +60,10 @@ def cannot_clamp(pointer: str, node: Node, bound: int | None = None) -> LimitExc
     """For NaN, or (with ``bound``) for a value that can't be rewritten where it stands."""
     above = node.clamp_max is not None and bound in (None, node.clamp_max)
     amount = (node.clamp_max if above else node.clamp_min) or bound or 0
-    must = f"a number of at {'most' if above else 'least'} {amount:,}"
-    return LimitExceeded(
-        Refusal(
-            status=422,
-            detail=f"{place_of(pointer)} must be {must}{citation(amount)}",
-            rule="clamp_max" if above else "clamp_min",
-            limit=name_of(amount),
-            max=int(amount) if above else None,
-            pointer=pointer,
-        )
-    )
+    return _must_be(pointer, "clamp_max" if above else "clamp_min", amount)
+
+
+def _must_be(pointer: str, rule: str, amount: int) -> LimitExceeded:
+    side, most = ("least", None) if rule == "clamp_min" else ("most", int(amount))
+    detail = f"{place_of(pointer)} must be a number of at {side} {amount:,}{citation(amount)}"
+    return LimitExceeded(Refusal(422, detail, rule, name_of(amount), most, pointer=pointer))

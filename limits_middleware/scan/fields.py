@@ -1,6 +1,7 @@
 """Named values, measured as they arrive: form fields, files and query parameters."""
 
 import codecs
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import unquote_to_bytes
@@ -12,6 +13,7 @@ from limits_middleware.scan.problems import over
 from limits_middleware.scan.verdict import Findings
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_AN_ITEM = re.compile(rb"([^\[]*+)\[[^\]]*+\]")
 
 
 def unquote(data: bytes) -> bytes:
@@ -42,7 +44,13 @@ class Fields:
         """``chars_are_bytes`` is for a value in a charset other than UTF-8."""
         nodes, keys, other = self._table.nodes, self._root.keys, self._root.other_key
         node = nodes[keys.get(name, other)]
-        if keys and name not in keys and (index := keys.get(_as_some_apps_read_it(name))):
+        if (
+            name not in keys
+            and (item := _AN_ITEM.fullmatch(name))
+            and nodes[keys.get(item[1], FREE)].media
+        ):
+            node = nodes[keys[item[1]]]  # Some clients name a list's files image[0], image[1].
+        elif keys and name not in keys and (index := keys.get(_as_some_apps_read_it(name))):
             # It is one field to some apps and another to the rest, so the caps of both apply.
             slots = (node.bytes_cap, nodes[index].bytes_cap)
             node = replace(

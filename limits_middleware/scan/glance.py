@@ -78,12 +78,14 @@ def _needs_nothing(node: Node, body: bytes, start: int, end: int) -> bool:
 
 def _needs_no_clamp(written: bytes, node: Node) -> bool:
     is_plain = len(written) <= _LONGEST_PLAIN_NUMBER and written.isdigit()
-    return is_plain and bound_for(int(written), node) is None
+    if not is_plain or bound_for(number := int(written), node) is not None:
+        return False
+    return node.max_value is None or number <= node.max_value
 
 
 def glance_at_query(table: Table, query: bytes) -> "array[int] | None":
     """The tally of a query that passes as it is."""
-    if table.costs or not _PLAIN_QUERY.fullmatch(query):
+    if table.costs or table.nodes[table.roots[None]].defaults or not _PLAIN_QUERY.fullmatch(query):
         return None
     nodes, maxima, tally = table.nodes, table.maxima, table.new_tally()
     root = nodes[table.roots[None]]

@@ -74,7 +74,8 @@ class Inspection:
 
     def begin(self) -> Iterator[Step]:
         """Check what comes before the body."""
-        if self._query and self._plan.query is not None and self.state is READING:
+        has_work = self._query or self._plan.fills_query
+        if has_work and self._plan.query is not None and self.state is READING:
             yield from self._read(check_query(self._plan.query, self._findings, self._query))
 
     def feed(self, chunk: bytes) -> Iterator[Step]:

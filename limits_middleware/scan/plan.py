@@ -116,6 +116,8 @@ class Plan:
         )
         self.whole_cost = cost if is_all and not any(node.watched for node in json.nodes) else None
         self.clamps = any(n.clamp_min is not None or n.clamp_max is not None for n in json.nodes)
+        self.fills_query = bool(query and query.nodes[query.roots[None]].defaults)
+        self.fills_body = any(node.defaults for node in json.nodes)
         self.blank_tally = json.new_tally()
         may_glance = format.glance and not json.token_roles
         self.glance_size = min(int(settings.max_body), STEP_BYTES) if may_glance else 0

@@ -25,6 +25,9 @@ def is_unreadable(refusal: Refusal) -> bool:
 
 
 def over(cap: Cap, pointer: str | None = None, subject: str | None = None) -> LimitExceeded:
+    if cap.rule == "forbid":
+        detail = f"{place_of(pointer)} is not allowed here. Leave it out."
+        return LimitExceeded(Refusal(422, detail, cap.rule, pointer=pointer))
     return LimitExceeded(past(cap.rule, cap.amount, pointer, subject))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from urllib.parse import quote
 
 from limits_middleware.refusal import clip
 from limits_middleware.rules.table import Table
@@ -17,6 +18,7 @@ _NAME_SHOWN = 64
 def check_query(table: Table, findings: Findings, query: bytes) -> Iterator[Step]:
     """Raises LimitExceeded. If a clamp changes the query, the new one goes into ``findings``."""
     fields, rewritten, copied = Fields(table, findings, _pointer), bytearray(), 0
+    defaults, named = table.nodes[table.roots[None]].defaults, set()
     for count, pair in enumerate(_PAIR.finditer(query), 1):
         name, _, written = pair[0].partition(b"=")
         value = unquote(written)
@@ -24,16 +26,24 @@ def check_query(table: Table, findings: Findings, query: bytes) -> Iterator[Step
         if value:
             fields.add(value)
             fields.end()
-        if value and fields.node.watched and not fields.node.media:
-            bound = clamp(value.decode("utf-8", "replace"), fields.node, fields.pointer)
+        if fields.node.watched and not fields.node.media:
+            bound = fields.node.default
+            if value:
+                bound = clamp(value.decode("utf-8", "replace"), fields.node, fields.pointer)
             if bound is not None:
                 rewritten += b"%b%b=%d" % (query[copied : pair.start()], name, bound)
                 copied = pair.end()
                 findings.note_clamp(fields.pointer(), bound)
+            if fields.node.default is not None:
+                named.add(unquote(name))
         if count % EVENTS_PER_STEP == 0:
             yield PAUSE
-    if copied:
-        findings.query = bytes(rewritten) + query[copied:]
+    pairs = [bytes(rewritten) + query[copied:]]
+    for default in (one for one in defaults if named.isdisjoint(one.keys)):
+        pairs.append(b"%b=%d" % (quote(default.keys[0]).encode(), default.amount))
+        findings.note_clamp(_pointer(default.keys[0]), default.amount)
+    if copied or pairs[1:]:
+        findings.query = b"&".join(filter(None, pairs))
 
 
 def _pointer(name: bytes) -> str:

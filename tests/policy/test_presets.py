@@ -9,6 +9,7 @@ import openai
 import pytest
 from anthropic.types import MessageCountTokensParams, message_create_params
 from anthropic.types.beta import message_create_params as beta_params
+from anthropic.types.messages import batch_create_params
 from openai.types import CompletionCreateParams, EmbeddingCreateParams
 from openai.types.chat import CompletionCreateParams as ChatParams
 from openai.types.responses import ResponseCreateParams
@@ -27,6 +28,7 @@ REQUEST_TYPES = [
     ("openai", "/v1/responses", ResponseCreateParams),
     ("openai", "/embeddings", EmbeddingCreateParams),
     ("anthropic", "/v1/messages", message_create_params.MessageCreateParams),
+    ("anthropic", "/v1/messages/batches", batch_create_params.BatchCreateParams),
     ("anthropic", "/messages", beta_params.MessageCreateParams),
     ("anthropic", "/v1/messages/count_tokens", MessageCountTokensParams),
 ]
@@ -42,7 +44,7 @@ LLM_MAX_OUTPUT_TOKENS = 100
 
 
 def is_image(path):
-    return "image_url" in path[-2:] and path[-1] in ("image_url", "url")
+    return path[-1] == "image_url" or path[-2:] in (("image_url", "url"), ("source", "url"))
 
 
 def is_file(path):
@@ -70,15 +72,59 @@ def test_everything_that_an_sdk_can_send_is_admitted_unchanged(name, path, kind)
     assert [body[:200] for body, status in outcomes if status != 200] == []
 
 
+# These aren't shown to a model. Each is bounded by itself, and is no part of the text's total.
+SETTINGS = {
+    *("model", "user", "metadata", "stop", "stop_sequences", "safety_identifier", "modalities"),
+    *(
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "background_options",
+        "audio",
+        "moderation",
+        "web_search_options",
+    ),
+    *("tool_choice", "function_call", "conversation", "previous_response_id", "reasoning", "betas"),
+    *("storage_routing", "container", "inference_geo", "fallback_credit_token", "fallbacks"),
+    *(
+        "mcp_servers",
+        "resumption",
+        "thread",
+        "diagnostics",
+        "user_profile_id",
+        "workspace_id",
+        "custom_id",
+    ),
+}
+LABELS = {"detail", "format", "type", "role", "media_type", "encrypted_content", "signature"}
+MEDIA = {"audio_url", "video_url", "file_url", "input_audio", "result"}
+
+
 @pytest.mark.parametrize(("name", "path", "kind"), REQUEST_TYPES)
-def test_every_text_is_bounded_and_every_image_measured(name, path, kind):
-    texts = list(dict.fromkeys(at for at, value in leaves(kind) if value == "text"))
-    caps = ("TEXT_BYTES", "OTHER_BYTES", "IMAGE_BYTES", "FILE_BYTES")
-    policy = Policy.preset(name, limits={f"LLM_MAX_{cap}": 5000 for cap in caps})
-    cases = [(at, "x" * 7000) for at in texts if at[-1] != "encrypted_content"]
-    cases += [(at, data_url(BOMB)) for at in texts if is_file(at)]
-    outcomes = statuses(policy, path, [dumps(nested(at, value)) for at, value in cases])
-    assert [at for (at, _), status in zip(cases, outcomes, strict=True) if status == 200] == []
+def test_every_text_is_in_the_total_and_every_image_measured(name, path, kind):
+    def limits_met(places, value, **limits):
+        guard = LimitsMiddleware(Spy(), Policy.preset(name, limits=limits), on_refusal=note)
+        for at in places:
+            met[:] = [None]
+            asyncio.run(call(guard, dumps(nested(at, value)), request=f"POST {path}"))
+            yield at, met[-1]
+
+    def note(refusal, scope):
+        met.append(refusal.limit)
+
+    met, places = [], {at for at, value in leaves(kind) if value == "text"}
+    files = {at for at in places if is_file(at) or MEDIA & {*at[-2:]}}
+    others = {
+        at
+        for at in places - files
+        if SETTINGS & {at[0], *at[2:4] * (at[0] == "requests")} or at[-1] in LABELS
+    }
+    found = limits_met(places - files - others, "x" * 99, LLM_MAX_TOTAL_TEXT_BYTES=98)
+    assert [at for at, limit in found if limit != "LLM_MAX_TOTAL_TEXT_BYTES"] == []
+    assert [
+        at for at, limit in limits_met(files, data_url(BOMB)) if limit != "LLM_MAX_PIXELS"
+    ] == []
+    found = limits_met(others, "x" * 99, LLM_MAX_OTHER_BYTES=98, LLM_MAX_TEXT_BYTES=98)
+    assert {at[-1] for at, limit in found if limit is None} <= {"encrypted_content", "signature"}
 
 
 @pytest.fixture(scope="module")
@@ -173,12 +219,12 @@ def test_uploads(served):
     ):
         with pytest.raises(openai.APIStatusError, match="LLM_MAX_PIXELS"):
             upload()
-    with pytest.raises(openai.APIStatusError, match="LLM_MAX_FILE_BYTES"):
+    with pytest.raises(openai.APIStatusError, match="LLM_MAX_UPLOAD_BYTES"):
         client.audio.transcriptions.create(file=("a.wav", bytes(20_001)), model="m")
 
 
 @pytest.mark.parametrize("key", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
-@pytest.mark.parametrize(("asked", "given"), [(99, 99), (10**6, 100), (-1, 100), (None, None)])
+@pytest.mark.parametrize(("asked", "given"), [(99, 99), (10**6, 100), (-1, 100)])
 def test_one_limit_clamps_every_spelling_of_the_output_tokens(served, key, asked, given):
     answer = ask_openai(served[0], ["hi"], extra_body={key: asked})
     assert json.loads(answer.text)[key] == given

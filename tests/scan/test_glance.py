@@ -63,7 +63,12 @@ async def outcome(policy, body, query):
     answer = await call(
         LimitsMiddleware(spy, policy, metrics=registry), body, request=f"POST /x?{query}"
     )
-    metrics = {(s.name, *s.labels.values()): s.value for m in registry.collect() for s in m.samples}
+    metrics = {
+        (s.name, *s.labels.values()): s.value
+        for m in registry.collect()
+        for s in m.samples
+        if "memory" not in s.name
+    }
     seen = [
         (c["body"], c["scope"]["query_string"], c["scope"]["limits"].verdict.caller)
         for c in spy.calls

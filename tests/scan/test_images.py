@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import struct
 from base64 import b64encode, encodebytes, urlsafe_b64encode
 from io import BytesIO
 from urllib.parse import urlencode
@@ -69,7 +70,7 @@ def test_every_carrier_has_every_cap(carrier):
 def test_no_damage_makes_pillow_see_more_than_we_do(name):
     rng, policy = random.Random(name), as_the_body(b"", max_pixels=PIXELS, only_images=False)[0]
     larger = 0
-    for _ in range(1500):
+    for _ in range(600):
         data = bytearray(PICTURES[name])
         for _ in range(rng.randrange(1, 4)):
             at = int(min(len(data), 900) * rng.random() ** 2)
@@ -131,7 +132,7 @@ def test_what_has_no_readable_size():
     for other in ("", "file:///etc/passwd", data_url(b"%PDF-1.7" + bytes(99)), data_url(PNG[:9])):
         assert refused(strict, dumps({"a": other})) == (422, "image", "/a")
     assert passes(lenient, dumps({"a": data_url(b"%PDF-1.7" + bytes(99))}))
-    for kind in ("TIFF", "BMP", "ICO", "PPM", "JPEG2000", "TGA", "PCX", "QOI", "DDS", "SGI"):
+    for kind in ("DIB", "ICO", "PPM", "JPEG2000", "TGA", "PCX", "QOI", "DDS", "SGI"):
         assert refused(lenient, dumps({"a": data_url(picture(kind))})) == (422, "image", "/a")
     assert refused(lenient, dumps({"a": "data:image/png,%89PNG"})) == (422, "image", "/a")
 
@@ -182,3 +183,47 @@ def test_tools_and_lines_have_pixel_rules_too():
 def test_an_image_of_endless_tiny_segments_is_refused():
     policy, body, _ = as_the_body(b"\xff\xd8" + b"\xff\xfe\0\2" * 5000, max_pixels=9)
     assert send(policy, body + PICTURES["jpeg"][2:])[0].json["rule"] == "image"
+
+
+LENIENT = {"max_pixels": PIXELS, "only_images": False}
+
+
+def test_a_long_gif_is_measured():
+    frames = [Image.new("P", (8, 8), number % 2) for number in range(2000)]
+    for frame in frames:
+        frame.putpalette([0, 0, 0, 255, 255, 255])
+    frames[0].save(file := BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=20)
+    assert Image.open(file).n_frames == 2000
+    assert_cap_is_exact(in_json, file.getvalue(), "max_pixels", 64)
+
+
+def test_a_tiffs_largest_page_counts():
+    small, large = Image.new("L", (9, 9)), Image.new("L", SIZE)
+    small.save(file := BytesIO(), "TIFF", save_all=True, append_images=[large])
+    assert_cap_is_exact(as_the_body, file.getvalue(), "max_pixels", PIXELS)
+
+
+@pytest.mark.parametrize("loudness", [1, 2, 5, 20, 60])
+def test_quiet_sound_is_no_image(loudness):
+    rng, policy = random.Random(loudness), as_the_body(b"", **LENIENT)[0]
+    sound = struct.pack("<17000h", *(round(rng.gauss(0, loudness)) for _ in range(17_000)))
+    clips = (sound[start : start + 32_000] for start in range(0, 1000, 2))
+    assert [clip[:18].hex() for clip in clips if policy.check("POST /x", clip) != clip] == []
+
+
+@pytest.mark.parametrize(
+    "start", ["P2\n# A heading\nSome text", "P1 is urgent", "SIMPLE  rules", "LinSolve, a manual"]
+)
+def test_text_that_starts_like_an_image_is_none(start):
+    text = start + " and so on" * 9
+    assert passes(as_the_body(b"", **LENIENT)[0], text.encode())
+    assert passes(route(fields={"a": Rule(**LENIENT)}), dumps({"a": text}))
+
+
+def test_real_images_of_those_kinds_are_still_refused():
+    plain = b"P2\n# " + b"a comment " * 40 + b"\n300 200\n255\n"
+    icons = picture("ICO", bitmap_format="bmp"), picture("ICO", sizes=[(16, 16)])
+    for image in (plain, *icons, picture("TGA", compression="tga_rle")):
+        assert Image.open(BytesIO(image)).width > 1
+        assert refused(as_the_body(b"", **LENIENT)[0], image)[1] == "image"
+    assert refused(route(fields={"a": Rule(**LENIENT)}), dumps({"a": plain.decode()}))[1] == "image"

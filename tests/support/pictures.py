@@ -7,6 +7,9 @@ from base64 import b64encode
 from io import BytesIO
 
 from PIL import Image
+from pillow_heif import register_heif_opener
+
+register_heif_opener()
 
 SIZE = (301, 200)
 
@@ -66,6 +69,10 @@ def _beyond_its_screen():
     return whole[:6] + b"\1\0\1\0" + whole[10:]
 
 
+def _with_bytes(whole, at, data):
+    return whole[:at] + data + whole[at + len(data) :]
+
+
 _LARGE = {"exif": _exif(60_000), "icc_profile": random.Random(1).randbytes(700_000)}
 PICTURES = {
     "png": picture(),
@@ -89,4 +96,12 @@ PICTURES = {
     "avif": picture("AVIF", speed=10),
     "avif, animated": picture("AVIF", frames=3, speed=10),
     "avif with large blocks": picture("AVIF", mode="RGBA", speed=10, **_LARGE),
+    "heic": picture("HEIF", (350, 172), enc_params={"preset": "ultrafast"}),
+    "bmp": picture("BMP"),
+    "bmp, upside down": _with_bytes(picture("BMP"), 22, struct.pack("<i", -SIZE[1])),
+    "bmp, oldest": _with_bytes(picture("BMP"), 14, struct.pack("<I4H", 12, *SIZE, 1, 24)),
+    "tiff": picture("TIFF"),
+    "tiff, compressed": picture("TIFF", compression="tiff_lzw", frames=3),
+    "tiff, big-endian": picture("TIFF", mode="I;16B"),
+    "tiff, big": picture("TIFF", big_tiff=True),
 }

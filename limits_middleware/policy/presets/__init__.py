@@ -1,33 +1,100 @@
 """Ready-made routes for well-known APIs.
 
-Each is a TOML file here, in the vocabulary of any policy, and every amount in it is a named
-limit. The settings at its top go to each of its routes, and not to an app's other routes.
+Each is a TOML file here, whose routes take their rules from the sets in sets.toml. Every amount is
+a named limit. The settings at a file's top go to each of its routes, and not to an app's others.
 """
 
-from collections.abc import Collection
+import tomllib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from limits_middleware.policy.route import RoutePolicy
-from limits_middleware.policy.toml import read_policy
 from limits_middleware.rules.errors import PolicyError, unknown
+from limits_middleware.rules.paths import parse_path
 
-_FILES = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.toml"))}
+_NAMES = ("anthropic", "openai")
 
 
 def routes(name: object, prefix: object, overridden: Collection[str]) -> list[RoutePolicy]:
     """Settings that are ``overridden`` are left out, so that the routes inherit the policy's."""
-    if not isinstance(name, str) or name.strip().lower() not in _FILES:
-        raise unknown("preset", name, _FILES)
+    if not isinstance(name, str) or name.strip().lower() not in _NAMES:
+        raise unknown("preset", name, _NAMES)
     if not isinstance(prefix, str) or "://" in prefix:
         raise PolicyError(f"prefix: expected a path, such as '/api', not {prefix!r}.")
-    listed, shared = read_policy(_FILES[name.strip().lower()])
-    start = f" /{prefix.strip().strip('/')}/" if prefix.strip(" /") else " /"
-    shared = {key: value for key, value in shared.items() if key not in overridden}
-    return [
-        RoutePolicy(
-            [match.replace(" /", start, 1) for match in route.matches],
-            fields=route.fields,
-            **{**shared, **route.settings},
-        )
-        for route in listed
-    ]
+    shared = dict(_read(name.strip().lower()))
+    start = f"/{prefix.strip().strip('/')}" if prefix.strip(" /") else ""
+    found = []
+    for table in shared.pop("route"):
+        settings = {key: value for key, value in shared.items() if key not in overridden}
+        settings |= {key: table[key] for key in ("format", "max_body") if key in table}
+        if "max_body" in overridden:
+            settings.pop("max_body", None)
+        matches = [f"{table.get('method', 'POST')} {start}{path}" for path in _paths(table)]
+        found.append(RoutePolicy(matches, fields=_Fields(table).rules, **settings))
+    return found
+
+
+def giving_way(routes: Sequence[RoutePolicy], overridden: Collection[str]) -> Iterator[RoutePolicy]:
+    """The routes, without a preset's own amounts for settings that a policy over them gives."""
+    for route in routes:
+        kept = {
+            key: value
+            for key, value in route.settings.items()
+            if not (key in overridden and route.settings.get("optional") and _is_ours(value))
+        }
+        yield route if len(kept) == len(route.settings) else route.with_settings(kept)
+
+
+def _is_ours(amount: object) -> bool:
+    return isinstance(amount, str) and amount.startswith("LLM_")
+
+
+@cache
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text("utf-8"))
+
+
+def _paths(table: Mapping[str, Any]) -> Iterator[str]:
+    for key, before in (("anywhere", "/{prefix:path}"), ("paths", "/{prefix:path}/v1")):
+        for path in table.get(key, ()):
+            yield from (f"/v1/{path}", f"/{path}", f"{before}/{path}")
+
+
+class _Fields:
+    """A route's rules. A set that nests is written out once, and is ``same_as`` that elsewhere."""
+
+    def __init__(self, route: Mapping[str, Any]) -> None:
+        self.rules: dict[str, dict[str, Any]] = {}
+        self._first: dict[str, str] = {}
+        self._add_table(route["fields"], "$")
+        for options in () if route.get("counts_tokens", True) else self.rules.values():
+            options.pop("tokens", None)
+
+    def _add_table(self, table: Mapping[str, Any], place: str) -> None:
+        for path, given in table.items():
+            inner = _joined(place, path)
+            for one in given if isinstance(given, list) else [given]:
+                self._add(one, inner)
+            if path == "*":
+                named = (parse_path(other)[:1] for other in table)
+                keys = [step for steps in named for step in steps if isinstance(step, str)]
+                self.rules.setdefault(inner, {})["except_keys"] = keys or None
+
+    def _add(self, given: str | Mapping[str, Any], place: str) -> None:
+        if not isinstance(given, str):
+            self.rules.setdefault(place, {}).update(given)
+        elif given in self._first:
+            self._add({"same_as": self._first[given]}, place)
+        else:
+            table = _read("sets")[given]
+            if "*" in table or "[*]" in table:
+                self._first[given] = place
+            self._add_table(table, place)
+
+
+def _joined(place: str, path: str) -> str:
+    if "$" in (place, path):
+        return path if place == "$" else place
+    return place + path if path.startswith("[") else f"{place}.{path}"

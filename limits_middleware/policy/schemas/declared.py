@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from limits_middleware.policy.schemas.bounds import as_list, as_table, follow
 from limits_middleware.rules.amounts import is_name, parse_amount
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.rules.options import CLAMPS, RULE_OPTIONS
+from limits_middleware.rules.options import OF_NUMBERS, RULE_OPTIONS
 from limits_middleware.rules.paths import Path, Wildcard, format_path
 from limits_middleware.rules.rule import SCHEMA_KEYWORD, Rule, options_of, rule_in_schema
 from limits_middleware.rules.table import STRING_OPTIONS
@@ -190,7 +190,7 @@ def _would_meet(option: str, schema: Mapping[str, Any]) -> bool:
     kind = schema.get("type")
     if TRANSFORMED in schema or kind == "null" or schema.get("format") == "binary":
         return False
-    if option in (*CLAMPS, "clamp_negative"):
+    if option in (*OF_NUMBERS, "clamp_negative"):
         return kind in (None, "string", "integer", "number")
     if option == "max_items":
         return kind in (None, "array", "object")

@@ -11,7 +11,7 @@ from limits_middleware.scan.images.walks import Unclear
 PREFIX_BYTES = 512
 """How much of a text it takes to tell where its base64 starts."""
 
-_LINK = re.compile(rb"https?://", re.IGNORECASE)
+_LINK = re.compile(rb"(?:https?|gs|s3|oss)://", re.IGNORECASE)
 _DATA_URL = re.compile(rb"data:[^,]*+,", re.IGNORECASE)
 _FILLER = b" \t\r\n="
 _STANDARD = (string.ascii_letters + string.digits + "+/").encode()
@@ -38,6 +38,11 @@ def prefix_of(start: bytes) -> tuple[int, bool]:
         and b" " not in start[:PREFIX_BYTES]
     )
     return 0, not is_endless and kind_of(start[:HEAD_BYTES]) is None
+
+
+def has_frames(prefix: bytes) -> bool:
+    """vLLM takes a video as a ``data:`` URL of JPEG images, with commas between them."""
+    return b"video/jpeg" in prefix.lower()
 
 
 def without_filler(text: bytes) -> bytes:

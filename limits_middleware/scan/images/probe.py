@@ -1,6 +1,7 @@
 """Walking one image's bytes as they arrive, keeping next to none of them."""
 
 from limits_middleware.scan.images.kinds import HEAD_BYTES, kind_of
+from limits_middleware.scan.images.lookalikes import LOOKALIKES
 from limits_middleware.scan.images.walks import WALKS, Report, Unclear, Walk
 from limits_middleware.scan.verdict import Findings
 
@@ -9,7 +10,8 @@ from limits_middleware.scan.verdict import Findings
 _SHORT_STEP = 128  # bytes
 _MAX_SHORT_STEPS = 100_000  # for all the images of a request
 # A walk can't pause, so its steps must also be spread out: it earns them as it goes.
-_MOST_SAVED_STEPS, _BYTES_PER_STEP = 6000, 16
+_MOST_SAVED_STEPS, _BYTES_PER_STEP = 6000, 4
+_WALKS = WALKS | LOOKALIKES
 
 
 class Probe:
@@ -44,10 +46,10 @@ class Probe:
         self.kind = kind_of(head)
         if self.kind is None:
             self.done = True
-        elif self.kind not in WALKS:
+        elif self.kind not in _WALKS:
             raise Unclear
         else:
-            self._walk = WALKS[self.kind](self._report)
+            self._walk = _WALKS[self.kind](self._report)
             self._skip, self._read = next(self._walk)
 
     def _step(self, walk: Walk, data: bytes) -> None:

@@ -20,9 +20,10 @@ _JPEG_MARK, _JPEG_SCAN, _JPEG_FIRST_MARKER = 0xFF, 0xDA, 0xC0
 _JPEG_FRAMES = {*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xC8, 0xCC}
 _JPEG_WITHOUT_LENGTH = {0x00, 0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)}
 _GIF_HAS_PALETTE, _GIF_PALETTE_BITS, _GIF_COMMENT = 0x80, 0x07, 0xFE
-_IPTC_LONG_LENGTH = 0x80
-_AVIF_CONTAINERS = {b"meta": 4, b"iprp": 0, b"ipco": 0, b"moov": 0, b"trak": 0}  # and their prefix
-_AVIF_TRACK_SIZE_AT = (72, 84)  # after the version and flags, in versions 0 and 1
+_BMP_OLDEST, _BMP_WRAPPING = 12, (4, 5)  # a header's size; JPEG and PNG as compressions
+_TIFF_SIDES, _TIFF_NUMBERS = (256, 257, 322, 323), {3: "H", 4: "I", 16: "Q"}
+_HEIF_CONTAINERS = {b"meta": 4, b"iprp": 0, b"ipco": 0, b"moov": 0, b"trak": 0}  # and their prefix
+_HEIF_TRACK_SIZE_AT = (72, 84)  # after the version and flags, in versions 0 and 1
 
 
 class Unclear(Exception):
@@ -95,19 +96,19 @@ def webp(report: Report) -> Walk:
     report(*_size_of((yield 0, 30)))  # libwebp rejects a frame that doesn't fit this canvas
 
 
-def avif(report: Report) -> Walk:
-    """The largest of its items and tracks counts. Any box may follow the media data."""
+def heif(report: Report) -> Walk:
+    """AVIF or HEIC. Its largest item or track counts. Any box may follow the media data."""
     skip = 0
     while True:
         size, kind = struct.unpack(">I4s", (yield skip, 8))
         rest = int.from_bytes((yield 0, 8)) - 16 if size == 1 else size - 8
-        if kind in _AVIF_CONTAINERS:
-            skip = _AVIF_CONTAINERS[kind]
+        if kind in _HEIF_CONTAINERS:
+            skip = _HEIF_CONTAINERS[kind]
         elif kind == b"ispe" and rest >= 12:
             report(*struct.unpack(">II", (yield 4, 8)))
             skip = rest - 12
         elif kind == b"tkhd":
-            at = _AVIF_TRACK_SIZE_AT[bool((yield 0, 4)[0])]
+            at = _HEIF_TRACK_SIZE_AT[bool((yield 0, 4)[0])]
             report(*struct.unpack(">H2xH2x", (yield at, 8)))  # they are fixed-point numbers
             skip = rest - at - 12
         elif size == 0:  # it runs to the end
@@ -118,15 +119,44 @@ def avif(report: Report) -> Walk:
             raise Unclear
 
 
-def iptc(report: Report) -> Walk:
-    """It can wrap any image. Other content can start like it, but has no second field."""
-    length = yield 3, 2
-    if length[0] < _IPTC_LONG_LENGTH:
-        skip = int.from_bytes(length)
-    else:
-        skip = int.from_bytes((yield 0, length[0] - _IPTC_LONG_LENGTH))
-    if (yield skip, 1) == b"\x1c":
+def bmp(report: Report) -> Walk:
+    """``imagesize`` misreads the oldest kind of header."""
+    head = yield 14, 20
+    if head[0] == _BMP_OLDEST:
+        report(*struct.unpack_from("<HH", head, 4))
+    elif head[16] in _BMP_WRAPPING:
         raise Unclear
+    else:
+        width, height = struct.unpack_from("<II", head, 4)
+        report(width, 2**32 - height if head[11] == 0xFF else height)  # It may be upside down.
 
 
-WALKS = {"png": png, "jpeg": jpeg, "gif": gif, "webp": webp, "avif": avif, "iptc": iptc}
+def tiff(report: Report) -> Walk:
+    """The largest of its pages and tiles counts. ``imagesize`` would read only the first page."""
+    head = yield 0, 4
+    order, is_big = "<" if head[0] == ord("I") else ">", head[2] == ord("+")
+    offset, count = (struct.Struct(order + kind) for kind in ("QQ" if is_big else "IH"))
+    entry = struct.Struct(order + ("HHQ8s" if is_big else "HHI4s"))
+    at = 2 * offset.size
+    [page] = offset.unpack((yield offset.size - 4, offset.size))
+    while page:
+        if page < at:  # We can't go back.
+            raise Unclear
+        [entries] = count.unpack((yield page - at, count.size))
+        sides = dict.fromkeys(_TIFF_SIDES, 0)
+        for _ in range(entries):
+            tag, kind, values, value = entry.unpack((yield 0, entry.size))
+            if tag in sides:
+                if values != 1 or kind not in _TIFF_NUMBERS or (kind == 16 and not is_big):
+                    raise Unclear
+                [side] = struct.unpack_from(order + _TIFF_NUMBERS[kind], value)
+                sides[tag] = max(sides[tag], side)
+                width, height, tile_width, tile_height = sides.values()
+                if width and height:
+                    report(width, height)
+                    report(tile_width, tile_height)
+        at = page + count.size + entries * entry.size + offset.size
+        [page] = offset.unpack((yield 0, offset.size))
+
+
+WALKS = {walk.__name__: walk for walk in (png, jpeg, gif, webp, heif, bmp, tiff)}

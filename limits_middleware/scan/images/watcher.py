@@ -6,10 +6,13 @@ from collections.abc import Callable
 from limits_middleware.refusal import LimitExceeded, Refusal, place_of
 from limits_middleware.rules.table import Media, Table
 from limits_middleware.scan.images import base64_text
+from limits_middleware.scan.images.kinds import HEAD_BYTES, kind_of
 from limits_middleware.scan.images.probe import Probe
 from limits_middleware.scan.images.walks import Unclear
 from limits_middleware.scan.problems import over
 from limits_middleware.scan.verdict import Findings
+
+_STEPS_PER_FRAME = 20  # Beginning an image takes about as long as this many steps of a walk.
 
 
 class Watcher:
@@ -18,7 +21,7 @@ class Watcher:
     Once it is ``done``, it needs no more of the value.
     """
 
-    done = False
+    done = _has_size = _has_frames = False
     _size = _pixels = 0
 
     def __init__(
@@ -36,10 +39,14 @@ class Watcher:
         # The start of a text is kept until we know where its base64 begins.
         self._start: bytes | None = b"" if is_text else None
         self._reader: Probe | base64_text.Decoding | None = None
+        self._only_images = media.only_images
         if media.pixels_cap or media.pixel_totals:
-            probe = Probe(findings, self._found_size)
-            self._reader = base64_text.Decoding(probe) if is_text else probe
-        self._has_size = False
+            self._begin_image(as_text=is_text)
+
+    def _begin_image(self, *, as_text: bool) -> None:
+        probe = Probe(self._findings, self._found_size)
+        self._reader = base64_text.Decoding(probe) if as_text else probe
+        self._has_size, self._pixels = False, 0
 
     def feed(self, data: bytes, *, final: bool = False) -> None:
         if self.done:
@@ -60,13 +67,19 @@ class Watcher:
         if base64_text.is_link(text):  # it is never fetched, but its own length has the byte cap
             self._reader = None
         length, is_base64 = base64_text.prefix_of(text)
-        if not is_base64 and self._reader is not None:
-            raise Unclear
+        if self._reader is not None:
+            self._has_frames = base64_text.has_frames(text[:length])
+            if self._has_frames or (length and self._media.any_data_url):
+                self._only_images = self._has_frames
+            if kind_of(text[:HEAD_BYTES]) == "netpbm":  # This kind can be plain text.
+                self._begin_image(as_text=False)
+                self._is_text = False
+            elif not is_base64:
+                raise Unclear
         return text[length:]
 
     def _measure(self, data: bytes, *, final: bool) -> None:
-        slot, reader = self._media.decoded_cap, self._reader
-        is_over = False
+        slot, is_over = self._media.decoded_cap, False
         if slot:
             most = self._caps[slot].amount
             if self._is_text:  # four characters make three bytes
@@ -75,15 +88,23 @@ class Watcher:
             data, is_over = data[:room], len(data) > room
             decoded = self._size * 3 // 4 if self._is_text else self._size
             self._tally[slot] = max(self._tally[slot], decoded)
-        if reader is not None:
-            reader.feed(data, final=final and not is_over)
-            if reader.done or (final and not is_over):
-                self._reader = None
-                if self._media.only_images and not self._has_size:
-                    raise Unclear
+        *ended, rest = data.split(b",") if self._has_frames else [data]
+        for frame in ended:
+            self._read(frame, final=True)
+            self._findings.image_steps += _STEPS_PER_FRAME
+            self._begin_image(as_text=True)
+        self._read(rest, final=final and not is_over)
         if is_over:
             raise over(self._caps[slot], self._pointer())
-        self.done = self._reader is None and not slot
+        self.done = self._reader is None and not (slot or self._has_frames)
+
+    def _read(self, data: bytes, *, final: bool) -> None:
+        if (reader := self._reader) is not None:
+            reader.feed(data, final=final)
+            if reader.done or final:
+                self._reader = None
+                if self._only_images and not self._has_size:
+                    raise Unclear
 
     def _found_size(self, width: int, height: int) -> None:
         self._has_size, more = True, max(width * height - self._pixels, 0)
@@ -101,7 +122,5 @@ class Watcher:
 
     def _no_size(self) -> LimitExceeded:
         pointer = self._pointer()
-        detail = (
-            f"{place_of(pointer)} has no readable image size. Send PNG, JPEG, GIF, WebP or AVIF."
-        )
+        detail = f"{place_of(pointer)} has no readable image size. Send a common kind, such as PNG."
         return LimitExceeded(Refusal(422, detail, "image", pointer=pointer))

@@ -1,5 +1,7 @@
 """One JSON document: a scanner's events become refusals and clamps."""
 
+import json
+import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -7,11 +9,12 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 from limits_middleware.refusal import LimitExceeded, pointer_to
-from limits_middleware.rules.table import STRING, Cap, Node
+from limits_middleware.rules.table import STRING, Cap, Default, Node
 from limits_middleware.scan.clamp import cannot_clamp, clamp, read_number
 from limits_middleware.scan.cost import key_copies
 from limits_middleware.scan.decode.transcode import BomSkipper
 from limits_middleware.scan.images.watcher import Watcher
+from limits_middleware.scan.json.defaults import Defaults
 from limits_middleware.scan.json.events import CLOSE, MALFORMED, OPEN, OVER, Event
 from limits_middleware.scan.json.exact import QUOTE
 from limits_middleware.scan.json.text import Unescaper, unescape
@@ -46,12 +49,17 @@ class Document:
         self._out: list[bytes] = []
         self._clampable_at: int | None = None
         self._watcher: _JsonInString | _FileInString | None = None
+        self._defaults = Defaults() if plan.fills_body else None
+        self._last_before = self._last = b""
+        """The last byte that isn't white space: before this chunk, and up to its end."""
 
     def feed(self, data: bytes) -> Iterator[Step]:
         if not self._bom.decided:
             data = self._bom.skip(data)
             if self._bom.found:
                 yield Forward(self._bom.found)
+        if self._defaults is not None:
+            self._last_before, self._last = self._last, data.rstrip()[-1:] or self._last
         event = self.scanner.feed(data)
         if event is None and self._clampable_at is None and self._watcher is None:
             self._passed = self._backlog_at = self._passed + len(data)
@@ -96,7 +104,9 @@ class Document:
             if self._findings.watched > (most := self._plan.settings.max_watched_values):
                 raise over(Cap("max_watched_values", most))
             first = self._backlog[offset - self._backlog_at]
-            if (media := nodes[index].media) is not None and first == QUOTE:
+            if self._defaults is not None and nodes[index].defaults and first == ord("{"):
+                self._defaults.open(nodes[index], self.scanner.path())
+            elif (media := nodes[index].media) is not None and first == QUOTE:
                 pointer = partial(pointer_to, self.locate(self.scanner.path()))
                 watcher = Watcher(
                     media, self._plan.json, self._tally, self._findings, pointer, is_text=True
@@ -112,6 +122,10 @@ class Document:
         elif kind == CLOSE:
             if self._clampable_at is not None:
                 self._clamp(nodes[index], self._clampable_at, offset)
+            elif (
+                self._defaults and nodes[index].defaults and self._span(offset - 1, offset) == b"}"
+            ):
+                self._put_in(*self._defaults.close(), offset - 1)
             self._clampable_at = self._watcher = None
         elif kind == MALFORMED:
             raise not_json(offset + len(self._bom.found), cut_short=offset == end)
@@ -131,17 +145,38 @@ class Document:
         quoted = written.startswith(b'"')
         text = unescape(written[1:-1]) if quoted else written
         bound = clamp(text, node, self.pointer)
+        if self._defaults is not None:
+            default = self._defaults.for_value(node, self.scanner.path(), text)
+            bound = default if bound is None else bound
         if node.token_role and (number := read_number(text) if bound is None else bound):
             self._findings.note_tokens(node.token_role, self.scanner.path(), float(number))
         if bound is None:
             return
-        if self.is_fixed(read_number(text)):
+        if self.is_fixed(bound if written == b"null" else read_number(text)):
             raise cannot_clamp(self.pointer(), node, bound)
         self._pass_on(start)
         self._out.append((b'"%d"' if quoted else b"%d") % bound)
         self._passed = end
         self._findings.note_clamp(self.pointer(), bound)
         self._findings.rewritten = True
+
+    def _put_in(self, path: Path, defaults: list[Default], end: int) -> None:
+        """``end`` is the offset of an object's closing brace."""
+        at = end - self._backlog_at - 1
+        while at >= 0 and self._backlog[at] in b" \t\r\n":
+            at -= 1
+        is_empty = (self._backlog[at : at + 1] if at >= 0 else self._last_before) == b"{"
+        self._pass_on(end)
+        for index, default in enumerate(defaults):
+            key, place = default.keys[0], (*path, default.keys[0])
+            node, pointer = Node(clamp_max=default.amount), pointer_to(self.locate(place))
+            if self.is_fixed(math.nan):
+                raise cannot_clamp(pointer, node)
+            name = json.dumps(key.decode("utf-8", "surrogatepass")).encode()
+            comma = b"" if is_empty and not index else b","
+            self._out.append(b"%b%b:%d" % (comma, name, default.amount))
+            self._findings.note_clamp(pointer, default.amount)
+            self._findings.rewritten = True
 
     def _pass_on(self, end: int) -> None:
         self._out.append(self._span(self._passed, end))
