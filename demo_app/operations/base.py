@@ -28,6 +28,13 @@ class Context:
     ingest_roots: Sequence[Path] = ()
     meaning: "Meaning | None" = None
     new_facts: threading.Event = field(default_factory=threading.Event)
+    on_cut: list[Callable[[str], None]] = field(default_factory=list)
+
+    def cuts(self, name: str, is_cut: object = True) -> bool:
+        """Says ``is_cut``, and counts it if this limit has kept something out of an answer."""
+        for tell in self.on_cut if is_cut else ():
+            tell(name)
+        return bool(is_cut)
 
     def require(self, measure: int, name: str, pointer: str, **wording: Any) -> None:
         """For a cap that the middleware can't see: it depends on another field, or on a file."""

@@ -134,7 +134,7 @@ def retrieve_source(context: Context, given: Retrieve) -> Result:
     return {
         "text": text[given.offset : end],
         "total_chars": len(text),
-        "next_offset": end if end < len(text) else None,
+        "next_offset": end if context.cuts("MAX_SOURCE_CHUNK_CHARS", end < len(text)) else None,
         "metadata": source.metadata,
         **media,
     }

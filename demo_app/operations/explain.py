@@ -48,7 +48,8 @@ def why(context: Context, given: Why) -> Result:
     return {
         "nodes": list(nodes.values()),
         "edges": [e.to_json() for e in walked.edges if e.source in nodes and e.target in nodes],
-        "truncated": walked.truncated or len(nodes) < len(walked.nodes),
+        "truncated": context.cuts("MAX_PAGE_BYTES", len(nodes) < len(walked.nodes))
+        or walked.truncated,
         "query_truncated": cut,
     }
 
@@ -89,6 +90,8 @@ def _mentions(context: Context, db: Connection, node: str) -> tuple[list[Result 
         if chars <= room:
             room -= chars
             found.append(facts.get(db, fact_id))
+    context.cuts("MAX_ENTITY_FACTS", len(rows) > most)
+    context.cuts("DEFAULT_BODY_BUDGET_CHARS", len(found) < len(rows[:most]))
     return found, len(found) < len(rows)
 
 
@@ -103,6 +106,7 @@ def _relations(
     cut = False
     for read, pair in enumerate(graph.typed_edges(db, node, end, max_rows + 1)):
         if cut := read == max_rows or (len(found) == max_found and pair not in found):
+            context.cuts("MAX_ENTITY_SCAN_EDGES" if read == max_rows else "MAX_ENTITY_RELATIONS")
             break
         found[pair] = None
     side = "to" if end == "source" else "from"

@@ -17,6 +17,7 @@ VERSION = 1
 RECORD_RULES = {
     **remember.rules,
     **relate.rules,
+    "metadata": Rule(max_json_bytes=limits.MAX_IMPORT_METADATA_BYTES),
     "from_entity": RELATION,
     "to_entity": RELATION,
     "media.mime": NAME,

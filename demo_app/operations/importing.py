@@ -4,17 +4,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from demo_app.errors import Problem
 from demo_app.operations.base import Context, Result, parse
-from demo_app.operations.compile import MEDIA_BYTES, Media, as_source
+from demo_app.operations.compile import as_source
 from demo_app.operations.exporting import VERSION, Dated, FactRecord, LinkRecord, SourceRecord
 from demo_app.operations.remember import as_fact, put, queue_for_worker, require_node
-from demo_app.store import graph, sources
-from demo_app.store.database import Connection
-from limits_middleware import Batch, LimitExceeded, Policy, RoutePolicy
+from demo_app.store import enrichment, graph, sources
+from demo_app.store.database import Connection, read_state
+from demo_app.store.filters import canonical, least_size
+from limits_middleware import Batch, LimitExceeded
 
 
 class _Record(NamedTuple):
@@ -74,24 +75,19 @@ class Import:
                 return "links", partial(_put_link, parse(LinkRecord, event))
             case {"type": "source"}:
                 kept = parse(SourceRecord, event)
-                self._check_image(kept.media)
+                self._check_metadata(kept.metadata)
                 source = as_source(kept.utf8, kept.metadata, kept.media, kept.where)
                 return "sources", partial(sources.put, source=source, **self._times(kept, None))
         given = parse(FactRecord, event)
+        self._check_metadata(given.metadata)
         fact = as_fact(self._context, given)
         times: dict[str, Any] = self._times(given, fact.expires_at)
         return "imported", partial(put, fact=fact._replace(**times), links=given.links)
 
-    def _check_image(self, media: Media | None) -> None:
-        """Here, and not by a rule, since an older store may have one that is too large now."""
-        if media is not None:
-            self._images.check("POST /", {"media": media.bytes_b64})
-
-    @cached_property
-    def _images(self) -> Policy:
-        """Most imports have no media, and an Import is made on the event loop."""
-        route = RoutePolicy("POST /", fields={"media": MEDIA_BYTES}, max_body=None)
-        return Policy([route], limits=self._context.limits)
+    def _check_metadata(self, metadata: Result | None) -> None:
+        """Here, and not by a rule, since an export may write it longer than it was sent."""
+        if len(canonical(metadata)) > self._context.limits["MAX_METADATA_BYTES"]:
+            self._context.require(least_size(metadata), "MAX_METADATA_BYTES", "/metadata")
 
     def _times(self, given: Dated, expires_at: float | None) -> dict[str, Any]:
         def seconds(moment: datetime | None) -> float | None:
@@ -110,6 +106,7 @@ class Import:
     def _write(self, records: Sequence[_Record], skipped: dict[int, str]) -> None:
         ids, counts, failed = [], Counter[str](), {}
         with self._context.database.write() as db:
+            most = max(self._context.limits["MAX_STORE_BYTES"], read_state(db).bytes)
             for record in records:
                 try:
                     written = record.write(db)
@@ -118,6 +115,7 @@ class Import:
                 else:
                     counts[record.counted_as] += 1
                     ids += [written[0]] if record.counted_as == "imported" else []
+            enrichment.give_way(db, most)  # What callers stored goes before what is derived.
             queue_for_worker(self._context, db, ids)
         self._context.new_facts.set()
         self._counts += counts
@@ -125,6 +123,10 @@ class Import:
 
     def _advance(self, offset: int, skipped: dict[int, str]) -> None:
         room = self._context.limits["MAX_IMPORT_SKIPS"] - len(self._skipped)
+        self._context.cuts(
+            "MAX_IMPORT_SKIPS",
+            0 <= self._context.limits["MAX_IMPORT_SKIPS"] - self._skipped_count < len(skipped),
+        )
         self._skipped += sorted(skipped.items())[:room]
         self._skipped_count += len(skipped)
         self._next_offset = offset

@@ -30,6 +30,7 @@ _PIECE = re.compile(
     rf"(?=([{THAI_AND_ITS_KIN}]{{4}}|[{KANA}]{{3}}|[{HAN_AND_HANGUL}].|.[{HAN_AND_HANGUL}]))"
 )
 _HAN = re.compile("[\u4e00-\u9fff]")  # one may be a word, which is the last thing to try
+_PARTICLES = re.compile("[我你他她它们的了是在有和吗呢这那个私のはがをにともでへ]+")
 _LONGEST_JOINED_WORD = 24
 _WORD = re.compile(r"\w+(?:-\w+)*|[^\w\s]")
 _LONGEST_VERB_PHRASE = 3  # "is part of"
@@ -82,6 +83,10 @@ def terms(query: str, count: int, is_known: Callable[[str], bool] = lambda term:
             words[word or joined] = None
         elif joined not in words:
             pieces = _PIECE.findall(joined) or [joined]
+            if len(between := _PARTICLES.split(joined)) > 1 and any(between):
+                # A character between two of these is a word, and a piece of only these is none.
+                pieces = [piece for piece in pieces if not _PARTICLES.fullmatch(piece)]
+                pieces += [part for part in between if _HAN.fullmatch(part)]
             is_unheard = may_be_one and not any(map(is_known, pieces))
             words |= dict.fromkeys(
                 [*pieces, *(_HAN.findall(joined) if is_unheard and len(joined) > 3 else ())]

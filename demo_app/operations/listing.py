@@ -86,7 +86,7 @@ def _page(
     with context.database.read() as db:
         rows = listed(db, position, count + 1)
         for at, key, size in rows[:count]:
-            if (room := room - size) < 0 and found:
+            if context.cuts("MAX_PAGE_BYTES", (room := room - size) < 0 and found):
                 break
             found.append(get(db, key))
             position = at

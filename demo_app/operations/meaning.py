@@ -30,7 +30,7 @@ class Meaning:
         # This process's copy of the store's vectors. It has spare rows, to grow into.
         self._matrix = np.zeros((0, len(self._vector("probe"))), np.float32)
         self._ids: list[str] = []
-        self._position = 0
+        self._positions: list[int] = []
         self._lock = threading.Lock()
 
     def embed(self, texts: Sequence[str]) -> list[bytes]:
@@ -40,15 +40,26 @@ class Meaning:
         """Fact ids by falling similarity. Some may have been forgotten since."""
         target = self._vector(query)
         with self._lock:
-            for self._position, fact, vector in vectors.since(db, self._position):  # noqa: B020
+            for position, fact, vector in vectors.since(db, sum(self._positions[-1:])):
                 if len(self._ids) == len(self._matrix):
                     self._matrix = np.resize(self._matrix, (2 * len(self._ids) + 1, len(target)))
                 self._matrix[len(self._ids)] = np.frombuffer(vector, np.float32)
                 self._ids.append(fact)
-            scores = self._matrix[: len(self._ids)] @ target
+                self._positions.append(position)
+            ids, scores = self._ids, self._matrix[: len(self._ids)] @ target
         related = np.flatnonzero(scores > _UNRELATED_BELOW)
         for index in related[np.argsort(-scores[related], kind="stable")]:
-            yield self._ids[index], float(scores[index])
+            yield ids[index], float(scores[index])
+
+    def drop_forgotten(self, db: Connection) -> None:
+        """A fact may also have expired, or been forgotten through another worker."""
+        with self._lock:
+            if gone := vectors.forgotten(db, self._positions):
+                kept = [index for index, at in enumerate(self._positions) if at not in gone]
+                old, self._matrix = self._matrix, self._matrix[kept]
+                old.fill(0)
+                self._ids = [self._ids[index] for index in kept]
+                self._positions = [self._positions[index] for index in kept]
 
     def _vector(self, text: str) -> Any:
         """The mean over all tokens. A long text takes several windows, so none of it is cut."""

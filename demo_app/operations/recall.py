@@ -125,7 +125,9 @@ def _deliver(context: Context, db: Connection, given: Recall, ranked: Sequence[H
             and hit.chars <= chars
             and size + hit.size > context.limits["MAX_PAGE_BYTES"]
         )
-        if full or len(memories) + len(omitted) == _limit(context, given):
+        if context.cuts("MAX_PAGE_BYTES", full) or len(memories) + len(omitted) == _limit(
+            context, given
+        ):
             break
         if hit.chars > chars:
             omitted.append(hit.id)
@@ -134,6 +136,7 @@ def _deliver(context: Context, db: Connection, given: Recall, ranked: Sequence[H
             memories.append({"score": float(f"{hit.score:.4g}"), **(facts.get(db, hit.id) or {})})
     end = given.offset + len(memories) + len(omitted)
     more = end < len(ranked)
+    context.cuts("DEFAULT_BODY_BUDGET_CHARS", omitted and given.body_budget is None)
     omissions = ["body_budget"] * bool(omitted) + ["item_limit"] * more
     return {
         "memories": memories,
@@ -166,12 +169,14 @@ def _relations(
     )
     edges = graph.links_among(db, ids, cap + 1)
     if len(edges) > cap:
+        context.cuts("DEFAULT_RELATION_EDGE_CAP", given.relation_edge_cap is None)
         delivery = frame("omitted_edge_cap")
     elif any(edge.relation not in _KNOWN_RELATIONS for edge in edges):
         delivery = frame("omitted_unknown_type")
     else:
         delivery = frame("complete", edges)
         if edges and size(delivery) > budget:
+            context.cuts("DEFAULT_RELATION_BUDGET_CHARS", given.relation_budget is None)
             delivery = frame("omitted_budget")
     if size(delivery) > budget:
         raise Problem(422, f"relation_budget: even the empty frame takes {size(delivery)} chars.")

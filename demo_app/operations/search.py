@@ -21,6 +21,7 @@ def search(
         context.limits["MAX_QUERY_TERMS"],
         lambda term: facts.has_term(db, term, among.workspace),
     )
+    context.cuts("MAX_QUERY_TERMS", truncated)
     if context.meaning is None:
         return facts.search(db, words, among, count), truncated
     # Fuse to a fixed depth, so that the order doesn't change from page to page.

@@ -13,10 +13,21 @@ from demo_app.store.graph import Edge
 class Walk:
     nodes: dict[str, tuple[int, str]]  # each one's distance, and the seed that it was reached from
     edges: dict[Edge, None] = field(default_factory=dict)
-    truncated: bool = False  # only if a cap kept something out
+    cut_by: set[str] = field(default_factory=set)  # the caps that kept something out
+
+    @property
+    def truncated(self) -> bool:
+        return bool(self.cut_by)
 
 
 def walk(context: Context, db: Connection, seeds: list[str], hops: int) -> Walk:
+    found = _walk(context, db, seeds, hops)
+    for name in found.cut_by:
+        context.cuts(name)
+    return found
+
+
+def _walk(context: Context, db: Connection, seeds: list[str], hops: int) -> Walk:
     max_degree, max_nodes, max_edges = (
         context.limits[name] for name in ("MAX_WHY_NODE_DEGREE", "MAX_WHY_NODES", "MAX_WHY_EDGES")
     )
@@ -26,17 +37,18 @@ def walk(context: Context, db: Connection, seeds: list[str], hops: int) -> Walk:
         if hop >= hops:
             break
         edges = graph.edges_at(db, node, max_degree + 1)
-        found.truncated |= len(edges) > max_degree
+        if len(edges) > max_degree:
+            found.cut_by.add("MAX_WHY_NODE_DEGREE")
         for edge in edges[:max_degree]:
             other = edge.target if edge.source == node else edge.source
             if edge in found.edges:
                 continue
             if len(found.edges) >= max_edges:
-                found.truncated = True
+                found.cut_by.add("MAX_WHY_EDGES")
                 return found
             if other not in found.nodes:
                 if len(found.nodes) >= max_nodes:
-                    found.truncated = True
+                    found.cut_by.add("MAX_WHY_NODES")
                     continue
                 found.nodes[other] = hop + 1, seed
                 queue.append(other)

@@ -95,6 +95,7 @@ class Worker(threading.Thread):
         if meaning is None:
             return False
         with database.read() as db:
+            meaning.drop_forgotten(db)
             rows = vectors.missing(db, self._embedded_to, _EMBED_AT_ONCE)
         if rows:
             positions, ids, texts = zip(*rows, strict=True)

@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -65,10 +65,14 @@ class Database:
                 db = self._connect()
             try:
                 due = " UNION ALL ".join(f"SELECT 1 {expired}" for expired in _EXPIRED)
-                if db.execute(f"{due} LIMIT 1", {"now": time.time()}).fetchall():
-                    with self.write(own=True):
-                        pass
-                db.execute("BEGIN")
+                is_due = db.execute(f"{due} LIMIT 1", {"now": time.time()}).fetchall()
+                if is_due and not self._try_to_expire():
+                    # The disk is full. This deletion stays in memory, and is rolled back.
+                    for statement in ("PRAGMA cache_spill = OFF", "BEGIN IMMEDIATE"):
+                        db.execute(statement)
+                    _expire(db)
+                else:
+                    db.execute("BEGIN")
                 yield db
             finally:
                 db.rollback()
@@ -84,14 +88,20 @@ class Database:
             db = self._writer
             db.execute("BEGIN IMMEDIATE")
             try:
-                for expired in _EXPIRED:
-                    db.execute(f"DELETE {expired}", {"now": time.time()})
+                _expire(db)
                 self._before = read_state(db)
                 yield db
                 self.check_quotas()
                 db.commit()
             finally:
                 db.rollback()
+
+    def _try_to_expire(self) -> bool:
+        with suppress(Problem):
+            with self.write(own=True):
+                pass
+            return True
+        return False
 
     def close(self) -> None:
         with self._turn:
@@ -105,6 +115,7 @@ class Database:
         db.create_function("has_metadata", 2, has_metadata, deterministic=True)
         try:
             db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA temp_store = MEMORY")  # Reading must not need the disk.
         except sqlite3.Error:
             db.close()
             raise
@@ -133,6 +144,11 @@ class Database:
         ):
             if now > max(was, self._limits[name]):
                 raise _refusal(self._limits[name], 507, "The store is full")
+
+
+def _expire(db: Connection) -> None:
+    for expired in _EXPIRED:
+        db.execute(f"DELETE {expired}", {"now": time.time()})
 
 
 def _refusal(cap: Limit, status: int, cause: str) -> LimitExceeded:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from demo_app.store.database import Connection
+from demo_app.store.database import Connection, read_state
 
 
 def enqueue(db: Connection, facts: Iterable[str], room: int) -> None:
@@ -50,3 +50,11 @@ def take(db: Connection, fact: str, *, cut: bool) -> bool:
     if found and cut:
         db.execute("UPDATE state SET autograph_cut = autograph_cut + 1")
     return bool(found)
+
+
+def give_way(db: Connection, most_bytes: int) -> None:
+    """Undo enrichments until the store fits, or has none. They are made again if room comes."""
+    query = "SELECT origin FROM edges WHERE origin NOTNULL LIMIT 1"
+    while read_state(db).bytes > most_bytes and (fact := db.execute(query).fetchone()):
+        db.execute("DELETE FROM edges WHERE origin = ?", fact)
+        _put_off(db, [*fact])

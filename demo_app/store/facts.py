@@ -1,6 +1,8 @@
 """Facts, and finding them by their words."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,6 +13,7 @@ from demo_app.store.ids import DEFAULT_WORKSPACE, make_id, size_of, whereabouts
 from demo_app.store.words import for_the_index
 
 _NOT_DEFAULT = "elsewhere"
+_filtering = threading.Lock()
 
 
 class Hit(NamedTuple):
@@ -98,7 +101,9 @@ def search(db: Connection, terms: Sequence[str], among: Among, count: int) -> li
     if not terms:
         return []
     filtered = "AND (SELECT has_metadata(metadata, :wanted) FROM facts WHERE seq = words.rowid)"
-    rows = db.execute(
+    rows = _fetch(
+        db,
+        among,
         f"""SELECT id, score, chars, size FROM (
                 SELECT rowid AS seq, -bm25(words, 1, 0) AS score FROM words
                 WHERE words MATCH :match {filtered if among.metadata else ""}
@@ -126,8 +131,16 @@ def hits(db: Connection, scored: Iterable[tuple[str, float]], among: Among) -> I
 
 def listed(db: Connection, after: int, among: Among, count: int) -> list[tuple[int, str, int]]:
     """The position, id and size of facts in the order that they came."""
-    return db.execute(
+    return _fetch(
+        db,
+        among,
         """SELECT seq, id, size FROM facts
            WHERE workspace = ? AND seq > ? AND has_metadata(metadata, ?) ORDER BY seq LIMIT ?""",
         (among.workspace, after, canonical(among.metadata or {}), count),
-    ).fetchall()
+    )
+
+
+def _fetch(db: Connection, among: Among, query: str, values: Any) -> list[Any]:
+    """A filter runs Python for each row. Threads that did so at once would fight over the GIL."""
+    with _filtering if among.metadata else nullcontext():
+        return db.execute(query, values).fetchall()

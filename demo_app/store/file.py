@@ -10,7 +10,7 @@ from pathlib import Path
 from demo_app.errors import StartupError
 from demo_app.store.words import for_the_index
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 _APPLICATION_ID = int.from_bytes(b"LMem")
 _TABLES_OF_VERSION_1 = (
     "state",
@@ -32,6 +32,7 @@ def create_for_its_owner(path: Path) -> None:
 def prepare(db: sqlite3.Connection, path: Path) -> None:
     """Creating and migrating are one transaction each. A file is only read until it proves ours."""
     if _version(db, path) < SCHEMA_VERSION:
+        db.create_function("for_the_index", 1, for_the_index, deterministic=True)
         db.execute("BEGIN IMMEDIATE")
         version = _version(db, path)  # another worker may have been first
         if version == 0:
@@ -39,6 +40,8 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
             db.execute("INSERT INTO state (cursor_key) VALUES (?)", (os.urandom(32),))
         elif version == 1:
             _migrate_from_version_1(db)
+        elif version == 2:
+            _run(db, "from_version_2.sql")
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         db.commit()
@@ -63,7 +66,6 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
 
 
 def _migrate_from_version_1(db: sqlite3.Connection) -> None:
-    db.create_function("for_the_index", 1, for_the_index, deterministic=True)
     named = (
         "SELECT type, name FROM sqlite_schema WHERE type IN ('trigger', 'index') AND sql NOTNULL"
     )

@@ -1,5 +1,6 @@
 """Metadata as it is stored, and exact matching on it."""
 
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -22,3 +23,17 @@ def has_metadata(stored: bytes, wanted: bytes) -> bool:
 @lru_cache(maxsize=8)
 def _members(wanted: bytes) -> list[tuple[str, bytes]]:
     return [(key, canonical(value)) for key, value in orjson.loads(wanted).items()]
+
+
+def least_size(value: Any) -> int:
+    """The fewest bytes of JSON that a value can have come in. We write 1e15 out in full."""
+    return len(canonical(value)) - _saved(value)
+
+
+def _saved(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_saved, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, float):
+        return 0
+    sign, digits, exponent = Decimal(repr(value)).normalize().as_tuple()
+    return max(len(canonical(value)) - (sign + len(digits) + len(f"e{exponent}")), 0)

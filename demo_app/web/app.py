@@ -27,7 +27,7 @@ from demo_app.web.http import (
     reply,
 )
 from demo_app.web.mcp import session_manager
-from demo_app.web.watch import limits_document, of_all_workers
+from demo_app.web.watch import count_cuts, limits_document, of_all_workers
 from demo_app.web.websocket import websocket_endpoint
 from limits_middleware import LimitExceeded, LimitsMiddleware, limit_exceeded_handler
 
@@ -36,7 +36,12 @@ def create_app(memory: Memory, access: Access | None = None) -> Starlette:
     """The app takes over ``memory``, and closes it at shutdown."""
     calls, registry = Calls(memory), CollectorRegistry()
     mcp = session_manager(calls)
-    page = files(__package__).joinpath("page.html").read_bytes()
+    count_cuts(memory, registry)
+    html, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
+        for kind in ("html", "css", "js")
+    )
+    page = html.replace("<style>", f"<style>\n{style}").replace("<script>", f"<script>\n{script}")
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:

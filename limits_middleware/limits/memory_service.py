@@ -119,12 +119,17 @@ MAX_USAGE_DAYS = dropped("MAX_USAGE_DAYS", 30, "days", "How long those sums are 
 # Recomputed for each policy, so that they follow the caps inside them.
 DERIVED: dict[str, Callable[[Mapping[str, int]], int]] = {
     "MAX_COMPILE_BODY_BYTES": lambda t: t["MAX_TOTAL_MEDIA_BYTES"] + 2 * t["MAX_TRANSCRIPT_BYTES"],
+    "MAX_IMPORT_METADATA_BYTES": lambda t: 5 * t["MAX_METADATA_BYTES"],
     "INGEST_FILE_COST": lambda t: 8 * t["MAX_INGEST_FILE_BYTES"],
     "TRANSCRIPT_COST": lambda t: 16 * t["MAX_TRANSCRIPT_BYTES"],
 }
 MAX_COMPILE_BODY_BYTES = refused("MAX_COMPILE_BODY_BYTES",
     DERIVED["MAX_COMPILE_BODY_BYTES"](globals()), "bytes",
     "A compile request's body: total media + 2 x transcript.", "Compile it in several calls.")
+MAX_IMPORT_METADATA_BYTES = refused("MAX_IMPORT_METADATA_BYTES",
+    DERIVED["MAX_IMPORT_METADATA_BYTES"](globals()), "bytes",
+    "Metadata in an import, as written: 5 x its cap, since an export spells out 1e15.",
+    "Keep it within MAX_METADATA_BYTES.")
 INGEST_FILE_COST = setting("INGEST_FILE_COST", DERIVED["INGEST_FILE_COST"](globals()), "bytes",
     "Charged to the budget for each path: 8 x a file, as text may be 4 bytes a character.")
 TRANSCRIPT_COST = setting("TRANSCRIPT_COST", DERIVED["TRANSCRIPT_COST"](globals()), "bytes",

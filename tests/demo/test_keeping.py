@@ -17,12 +17,14 @@ from PIL import Image
 from starlette.testclient import TestClient
 
 from benchmarks.servers import demo, running
+from demo_app.operations.exporting import export
 from demo_app.service import Memory
 from demo_app.web.app import create_app
 from limits_middleware import limits
 from tests.support.demo import settle
 
 VERSION_1 = Path(__file__).parent / "version_1"
+VERSION_2 = VERSION_1.with_name("version_2")
 
 
 def includes(new, old):
@@ -143,7 +145,7 @@ def test_the_largest_source_fits_on_a_line_that_an_import_takes(open_memory):
         assert new.post("/import", content="\n".join(lines)).json()["skipped_count"] == 4
 
 
-def test_an_image_that_is_too_large_now_does_not_stop_the_rest_of_an_import(open_memory):
+def test_an_image_that_would_be_refused_now_is_restored(open_memory):
     memory, copy = open_memory(), open_memory("copy.db", MAX_MEDIA_PIXELS=100)
     for width in (11, 10):
         Image.new("L", (width, 10)).save(png := io.BytesIO(), "PNG")
@@ -151,8 +153,38 @@ def test_an_image_that_is_too_large_now_does_not_stop_the_rest_of_an_import(open
         memory.compile_context(query="q", token_budget=0, fragments=[{"media": media}])
     with TestClient(create_app(memory)) as old, TestClient(create_app(copy)) as new:
         result = new.post("/import", content=old.get("/export").content).json()
-    [skipped] = result["skipped"]
-    assert (result["sources"], "MAX_MEDIA_PIXELS" in skipped["reason"]) == (1, True)
+    assert (result["sources"], result["skipped"]) == (2, [])
+
+
+def test_a_store_of_version_2_opens_whole_and_is_indexed_again(tmp_path):
+    with Memory(shutil.copy(VERSION_2 / "store.sqlite", tmp_path)) as memory:
+        assert b"".join(export(memory.context)) == (VERSION_2 / "export.jsonl").read_bytes()
+        for query, workspace in (("lodz", "trips"), ("αθηνα", None), ("🍕", None), ("ada", None)):
+            [found] = memory.recall(query=query, workspace=workspace)["memories"]
+            assert memory.forget(id=found["id"])["found"]
+        with memory.context.database.read() as db:
+            db.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, words, row)")
+            assert db.execute("SELECT term FROM terms").fetchall() == [("big",), ("number",)]
+
+
+def test_metadata_that_is_written_out_longer_comes_back(open_http):
+    http, exported = open_http(), (VERSION_2 / "export.jsonl").read_bytes()
+    assert http.post("/import", content=exported).json()["imported"] == 5
+    assert http.get("/export").content == exported
+    line = {"fact": "x", "metadata": {"a": "x" * limits.MAX_METADATA_BYTES}}
+    assert "MAX_METADATA_BYTES" in http.post("/import", json=line).json()["skipped"][0]["reason"]
+    line["metadata"]["a"] *= 5
+    assert http.post("/import", json=line).json()["limit"] == "MAX_IMPORT_METADATA_BYTES"
+
+
+def test_imported_facts_go_before_what_is_derived(open_memory):
+    lines = [json.dumps({"fact": f"Ada{number} uses Atlas{number}."}) for number in range(100, 300)]
+    memory = open_memory(MAX_STORE_BYTES=200 * len("Ada100 uses Atlas100.{}"))
+    with TestClient(create_app(memory)) as http:
+        assert http.post("/import", content="\n".join(lines[:20])).json()["imported"] == 20
+        settle(memory)
+        assert http.post("/import", content="\n".join(lines[20:])).json()["imported"] == 180
+        assert memory.status()["facts"] == 200
 
 
 def test_a_backup_of_a_live_store_has_everything_and_is_private(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from demo_app.errors import StartupError
 from limits_middleware import limits
-from tests.support.demo import failure, settle
+from tests.support.demo import failure, settle, until
 
 
 def contents(result):
@@ -177,3 +177,32 @@ def test_a_model_that_cannot_be_loaded(open_memory, tmp_path):
     with pytest.raises(StartupError, match=r"can't load the embedder .* no onnx/model.onnx"):
         open_memory(embedder=str(tmp_path))
     assert not (tmp_path / "memory.db").exists()
+
+
+def test_search_finds_what_people_type(memory):
+    typed = {
+        "We met in Łódź.": ["lodz", "ŁÓDŹ"],
+        "København, Straße 5, Þórsmörk": ["kobenhavn", "strasse", "thorsmork"],
+        "Η Αθήνα και ο Βόλος": ["αθηνα", "ΒΟΛΟΣ"],
+        "Новая ёлка": ["елка"],
+        "这只猫很可爱": ["我的猫"],
+        "Lunch:🍕👍🏽": ["🍕", "👍", "lunch"],
+        "ℹ️Notice 1️⃣first": ["notice", "first"],
+        "𝐁𝐨𝐥𝐝 ﬁsh": ["bold", "fish"],
+    }
+    for fact in (*typed, "我的狗", "Dinner was 🍔"):
+        memory.remember(fact=fact)
+    for fact, queries in typed.items():
+        for query in queries:
+            assert [m["content"] for m in memory.recall(query=query)["memories"]] == [fact], query
+
+
+def test_a_forgotten_facts_vector_leaves_the_process(open_memory):
+    memory = open_memory(embedder="Xenova/all-MiniLM-L6-v2")
+    ids = [memory.remember(fact=fact)["id"] for fact in ("The cat sleeps.", "The car is red.")]
+    memory.recall(query="an animal")
+    [vector] = (meaning := memory.context.meaning).embed(["The cat sleeps."])
+    assert vector in meaning._matrix.tobytes()
+    memory.forget(id=ids[0])
+    until(lambda: vector not in meaning._matrix.tobytes())
+    assert [found["id"] for found in memory.recall(query="a vehicle")["memories"]] == ids[1:]

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
+import psutil
 import pytest
 
 from benchmarks.servers import ROOT, demo, free_port, running
@@ -221,6 +222,37 @@ def test_a_full_disk_is_a_clear_error_and_damages_nothing(tmp_path):
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it lowers another process's limit")
+def test_reading_needs_no_write_when_a_fact_expires(tmp_path):
+    with running(demo(tmp_path / "memory.db")) as server, httpx.Client(base_url=server.url) as http:
+        http.post("/remember", json={"fact": "a note that stays"})
+        http.post("/remember", json={"fact": "a note about Atlas", "ttl_seconds": 1})
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+        time.sleep(1.1)
+        assert http.post("/remember", json={"fact": "more"}).status_code == 507
+        for name, arguments in (("recall", {"query": "note"}), ("list_memories", {})):
+            [found] = http.post(f"/{name}", json=arguments).json()["memories"]
+            assert found["content"] == "a note that stays"
+        assert http.get("/status").json()["facts"] == 1
+        assert len(http.get("/export").text.splitlines()) == 2
+
+
+def test_filtered_recalls_take_turns(open_memory, monkeypatch):
+    def has_metadata(stored, wanted):
+        inside.append(None)
+        time.sleep(0.01)
+        at_once.append(len(inside))
+        inside.pop()
+        return True
+
+    inside, at_once = [], []
+    monkeypatch.setattr("demo_app.store.database.has_metadata", has_metadata)
+    (memory := open_memory()).remember(fact="a note")
+    with ThreadPoolExecutor(8) as threads:
+        [*threads.map(lambda _: memory.recall(query="note", filter={"a": 1}), range(8))]
+    assert at_once == [1] * 8
+
+
 def fails_to_start(db, *flags, port=None, code=""):
     command = [sys.executable, "-c", f"import sys\n{code}\nfrom demo_app.cli import main\nmain()"]
     command += ["--db", db, "--port", str(port or free_port()), *flags]
@@ -234,14 +266,14 @@ def test_a_file_that_is_not_ours_is_left_as_it_is(tmp_path):
     Memory(tmp_path / "newer").close()
     for name, statement in {
         "other": "CREATE TABLE facts (x)",
-        "newer": "PRAGMA user_version = 3",
+        "newer": "PRAGMA user_version = 4",
     }.items():
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(statement)
     for name in ("text", "other", "newer"):
         before = (tmp_path / name).read_bytes()
         assert (
-            "schema version 3" if name == "newer" else "not a limits-demo database"
+            "schema version 4" if name == "newer" else "not a limits-demo database"
         ) in fails_to_start(tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
 
