@@ -2,23 +2,26 @@
 
 import asyncio
 import ipaddress
+import os
 import socket
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from shutil import get_terminal_size
 from time import perf_counter
 from urllib.parse import quote, urlsplit
 
 import psutil
 
-from limits_middleware.cli.common import OK, REFUSED, USAGE, UsageError, print_json
+from limits_middleware.cli.common import OK, REFUSED, USAGE, UsageError, print_json, require_extra
 from limits_middleware.cli.sources import policy_of_app
 from limits_middleware.load import watch
 from limits_middleware.load.client import Target
 from limits_middleware.load.judging import FAILED, HELD
 from limits_middleware.load.neighbour import neighbour_jobs, second_client
+from limits_middleware.load.overload import LEAST_SECONDS, Overload
 from limits_middleware.load.report import print_report, say
 from limits_middleware.load.runner import Job, Run
 from limits_middleware.load.samples import read_sample
@@ -27,26 +30,44 @@ from limits_middleware.load.traffic import quota_jobs, rate_jobs
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import format_amount
 
-_NEEDS = {"max_probe_ms": "probe", "max_rss": "pid", "rate": "sample"}
+_NEEDS = {
+    "max_probe_ms": "probe",
+    "max_rss": "pid",
+    "rate": "sample",
+    "overload": "sample",
+    "plot": "overload",
+}
 
 
 def run(options: Namespace) -> int:
     started = perf_counter()
-    if bool(options.policy) == bool(options.app):
+    has_policy = bool(options.policy or options.app)
+    if (options.policy and options.app) or not (has_policy or options.overload):
         raise UsageError("give the server's policy with either --policy FILE or --app module:app.")
     for flag, needed in _NEEDS.items():
-        if getattr(options, flag) is not None and not getattr(options, needed):
+        if getattr(options, flag) not in (None, False) and not getattr(options, needed):
             raise UsageError(f"--{flag.replace('_', '-')} needs --{needed}.")
+    if options.plot:
+        _check_plot(options.plot)
     target = Target(*_address(options.url, allow_remote=options.allow_remote), options.header)
-    policy = Policy.from_toml(options.policy) if options.policy else policy_of_app(options.app)
+    policy = Policy.from_toml(options.policy) if options.policy else Policy()
+    policy = policy_of_app(options.app) if options.app else policy
     samples = [read_sample(policy.compiled, *given) for given in options.sample]
     probe, rss = _meters(options, target)
     planner = Planner(policy, at_cap=options.at_cap, samples=samples)
-    progress = _Progress(started + options.duration)
+    progress = _Progress(
+        started + options.duration + options.overload * len(samples) * LEAST_SECONDS
+    )
     gates = options.max_probe_ms, options.max_rss
     runner = Run(target, options.concurrency, progress.end, progress.show, probe, rss, *gates)
-    jobs = [job for job in _jobs(options, policy, planner, runner) if options.only in job.name]
-    slow = [s for s in planner.scenarios if s.kind == "slow" and options.only in s.name]
+    jobs = [*_jobs(options, policy, planner, runner)] if has_policy else []
+    if options.overload:  # It comes last, since it may leave a backlog.
+        path = options.probe and "/" + options.probe.lstrip("/")
+        jobs += Overload(target, options.within, path, rss, progress.tell).jobs(planner.ordinary)
+    jobs = [job for job in jobs if options.only in job.name]
+    slow = [
+        s for s in planner.scenarios if has_policy and s.kind == "slow" and options.only in s.name
+    ]
     if not jobs and not slow:
         raise UsageError("this policy, with these options, gives no scenario to run.")
     idle_rss, idle_probe, progress.jobs = rss and rss(), probe and (probe() or 0), jobs
@@ -57,12 +78,16 @@ def run(options: Namespace) -> int:
         "--at-cap": options.at_cap,
         "--neighbour": options.neighbour,
         "--rate": options.rate,
+        "--overload": options.overload,
     }
+    of_samples = [result["answers"] for result in results if result["kind"] == "sample"]
+    ran = any(answer.startswith("2") for answers in of_samples for answer in answers)
     report = {
-        "passed": FAILED not in outcomes and HELD in outcomes,
+        "passed": FAILED not in outcomes and HELD in outcomes and (ran or not of_samples),
+        "no_sample_ran": bool(of_samples) and not ran,
         "scenarios": results,
         "not_run": len(jobs) + len(slow) - len(results),
-        "left_out": [line for line in planner.left_out if options.only in line],
+        "left_out": [line for line in planner.left_out if has_policy and options.only in line],
         "not_tried": [flag for flag, is_given in optional.items() if not is_given],
         "idle_rss": idle_rss,
         "idle_probe_ms": idle_probe and round(1000 * idle_probe, 1),
@@ -73,7 +98,19 @@ def run(options: Namespace) -> int:
         print_json(report)
     else:
         print_report(report, verbose=options.verbose)
+    if options.plot and (staged := [result for result in results if "stages" in result]):
+        from limits_middleware.load.plot import plot  # needs an extra
+
+        plot(staged, options.plot)
     return REFUSED if FAILED in outcomes else OK if report["passed"] else USAGE
+
+
+def _check_plot(file: str) -> None:
+    require_extra("plot", "matplotlib")
+    if Path(file).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError("--plot: name a file that ends in .png, .svg or .pdf.")
+    if Path(file).is_dir() or not os.access(Path(file).parent, os.W_OK):
+        raise UsageError(f"--plot: can't write {file}.")
 
 
 def _jobs(options: Namespace, policy: Policy, planner: Planner, runner: Run) -> Iterator[Job]:
@@ -147,6 +184,7 @@ class _Progress:
     def __init__(self, end: float) -> None:
         self.end = self._promised = end
         self.jobs: list[Job] = []
+        self._told = ""
 
     def show(self, done: int, job: Job) -> None:
         now, needed = perf_counter(), sum(job.least for job in self.jobs[done:])
@@ -160,10 +198,13 @@ class _Progress:
                 file=sys.stderr,
             )
         if is_a_terminal:
-            line = f"[{done + 1}/{len(self.jobs)}] {job.name}"
-            print(
-                f"\r\x1b[K{line[: get_terminal_size().columns - 1]}",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            self.tell(f"[{done + 1}/{len(self.jobs)}] {job.name}")
+
+    def tell(self, line: str) -> None:
+        """On a terminal it replaces the line before. Elsewhere, a countdown is left out."""
+        if sys.stderr.isatty():
+            cut = line[: get_terminal_size().columns - 1]
+            print(f"\r\x1b[K{cut}", end="", file=sys.stderr, flush=True)
+        elif (start := line.rpartition(", ")[0]) != self._told:
+            self._told = start
+            print(start, file=sys.stderr)

@@ -181,6 +181,8 @@ _LOAD_OPTIONS = [
     ("--at-cap", "", bool, None, "also send legal payloads, which the app will store"),
     ("--neighbour --neighbor", "", bool, None, "also fill the server, and ask as another client"),
     ("--rate", "N", _between(float, 1, 5000), None, "also send each sample N times a second"),
+    ("--overload", "", bool, None, "also find each sample's capacity, and offer multiples of it"),
+    ("--plot", "FILE", str, None, "draw that test, as .png, .svg or .pdf"),
     ("--within", "SECONDS", _between(float, 0, 60), 1, "how soon an answer counts as goodput"),
     ("--concurrency", "N", _between(int, 1, 1000), 4, "requests at once"),
     ("--duration", "SECONDS", _between(float, 0, 3600), 30, "shared by the scenarios"),

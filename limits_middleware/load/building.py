@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 from limits_middleware.load import payloads as make
 from limits_middleware.load.payloads import Payload, Repeat, at_path, size_of, string
-from limits_middleware.load.samples import Sample
+from limits_middleware.load.samples import Sample, is_a_file
 from limits_middleware.load.scenario import Scenario
 from limits_middleware.rules.options import OPTIONS
 from limits_middleware.rules.paths import Path, Wildcard
@@ -32,10 +32,11 @@ class Builder:
         )
 
     def ordinary(self) -> Scenario:
-        fields = self._sample.document
-        if self.format.flat and isinstance(fields, dict) and fields:
-            name, value = next(iter(fields.items()))
-            return self._form(name, b"", 1, self._as_field(value))
+        sample = self._sample
+        if sample.is_urlencoded:
+            return replace(self.base, content_type=URLENCODED, body=sample.body)
+        if sample.fields:
+            return self._form(None, b"", 0, b"")
         is_as_given = self._sample.body or self.base.method == "GET" or not self.format.families
         if self.format.flat or is_as_given:
             return replace(self.base, body=self._sample.body)
@@ -68,7 +69,7 @@ class Builder:
         elif group == "query":
             if count * (size + 2) <= LONGEST_QUERY:
                 values = [*["A" * size] * (count - 1), "A" * last][:count]
-                others = [pair for pair in parse_qsl(self.base.query) if pair[0] != name]
+                others = [pair for pair in parse_qsl(self.base.query, True) if pair[0] != name]
                 query = urlencode([*others, *((name, value) for value in values)])
                 yield replace(self.ordinary(), query=query)
         elif self.format.flat:
@@ -166,29 +167,22 @@ class Builder:
         return builders | (forms if "form" in families else {})
 
     def _form(
-        self, name: str, value: Payload, count: int, last: Payload, *, is_file: bool = False
+        self, name: str | None, value: Payload, count: int, last: Payload, *, is_file: bool = False
     ) -> Scenario:
-        given = self._sample.document if isinstance(self._sample.document, dict) else {}
-        others = {key: self._as_field(v) for key, v in given.items() if key != name}
+        """The sample's fields, with ``count`` new values in place of those of this name."""
+        given = self._sample.fields
+        if not given and isinstance(self._sample.document, dict):  # The route takes JSON too.
+            given = [*self._sample.document.items()]
+        others = [(key, one) for key, one in given if key != name]
         if self.format.media_type != URLENCODED:
-            parts = (
-                make.part(key, text, is_file=_is_a_file(given[key])) for key, text in others.items()
-            )
-            is_file = is_file or _is_a_file(given.get(name))
-            body: Payload = (*parts, make.form(name, value, count, last, is_file=is_file))
+            parts = (make.part(key, _as_text(one), is_file=is_a_file(one)) for key, one in others)
+            is_file = is_file or any(key == name and is_a_file(one) for key, one in given)
+            body: Payload = (*parts, make.form(name or "", value, count, last, is_file=is_file))
             return replace(self.base, content_type=_MULTIPART, body=body)
-        head, start = (
-            quote(name).encode() + b"=",
-            (b"%b=%b&" % (quote(k).encode(), v) for k, v in others.items()),
-        )
-        body = (*start, Repeat((head, value, b"&"), count - 1), head, last, b"&") if count else b""
+        start = urlencode([(key, _as_text(one)) for key, one in others]).encode()
+        head = b"&%b=" % quote(name or "").encode()
+        body = (start, Repeat((head, value), count - 1), head, last, b"&") if count else start
         return replace(self.base, content_type=URLENCODED, body=body)
-
-    def _as_field(self, value: object) -> bytes:
-        text = value if isinstance(value, str) else json.dumps(value)
-        return (quote(text) if self.format.media_type == URLENCODED else text).encode(
-            errors="replace"
-        )
 
     def _padded(self, root: bytes, size: int, padding: bytes) -> Scenario:
         scenario = self._json("", root)
@@ -243,6 +237,5 @@ def _count_values(document: object) -> int:
     return 1 + (sum(map(_count_values, inside)) if isinstance(inside, list) else 0)
 
 
-def _is_a_file(value: object) -> bool:
-    """As curl marks one."""
-    return isinstance(value, str) and value.startswith("@")
+def _as_text(value: object) -> bytes:
+    return (value if isinstance(value, str) else json.dumps(value)).encode(errors="replace")

@@ -97,6 +97,7 @@ def result_of(
     result = {
         "scenario": scenario.name,
         "route": scenario.route,
+        "kind": scenario.kind,
         "size": size_of(scenario.body),
         "expected": expected or {"slow": "408", "abandoned": "left"}.get(scenario.kind, "admitted"),
         "answers": dict(Counter(map(answer_of, outcomes))),

@@ -70,6 +70,8 @@ def _summary(report: dict[str, Any], *, verbose: bool) -> Iterator[str]:
         yield from (f"{count} {label}: {why}." for why, count in reasons[:_MOST_REASONS])
         if others := sum(count for _, count in reasons[_MOST_REASONS:]):
             yield f"{others} {label} for other reasons; --json has them."
+    if report["no_sample_ran"]:
+        yield "Inconclusive: no sample reached a handler, so the refusals may not be the guard's."
     if report["not_run"]:
         yield f"The server stopped answering, so {report['not_run']} scenarios were not run."
     if report["left_out"] and not verbose:

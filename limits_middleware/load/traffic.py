@@ -115,17 +115,28 @@ def rate_jobs(
         yield Job(request.name, _LEAST_AT_A_RATE + within, run, weight / len(samples))
 
 
-async def _offer(
+async def on_schedule(
     target: Target, request: Scenario, rate: float, within: float, seconds: float
-) -> Result:
-    """Each is sent on schedule, whether or not the earlier ones have been answered."""
+) -> tuple[list[Outcome], float]:
+    """Send each on time, whether or not the earlier ones have been answered.
+
+    It also returns how long the sending took, which is longer if this machine can't keep up.
+    """
     started, sends = perf_counter(), list[asyncio.Task[Outcome]]()
-    while (passed := perf_counter() - started) < seconds - within:
-        await asyncio.sleep(len(sends) / rate - passed)
+    while (due := len(sends) / rate) < seconds and (passed := perf_counter() - started) < seconds:
+        await asyncio.sleep(due - passed)
         sends.append(asyncio.create_task(send(target, request, chunked=False, timeout=within)))
+    passed = max(perf_counter() - started, seconds)
     outcomes = await asyncio.gather(*sends)
     for outcome in outcomes:
         outcome.error = outcome.error.replace("timeout", "late")
+    return outcomes, passed
+
+
+async def _offer(
+    target: Target, request: Scenario, rate: float, within: float, seconds: float
+) -> Result:
+    outcomes, passed = await on_schedule(target, request, rate, within, seconds - within)
     good, late = sum(o.is_success for o in outcomes), sum(o.error == "late" for o in outcomes)
     troubles = [trouble for outcome in outcomes if (trouble := trouble_with(outcome))]
     finding = next((t for t in troubles if t.outcome == FAILED), None)

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from benchmarks.servers import asgi, running
-from limits_middleware import LimitsMiddleware, Policy
+from limits_middleware import LimitsMiddleware, Policy, limits
 from tests.support.harness import Spy, call, converse, dumps, split
 from tests.support.model_api import READ, WRITTEN
 
@@ -103,7 +103,7 @@ async def used_after(app, body, quota="1000000 tokens/day", **request):
     [
         ({"max_tokens": 100}, 10**6, 600),
         ({"max_tokens": "100", "max_completion_tokens": 70, "n": 3}, 10**6, 800),
-        ({}, 10**6, 1524),
+        ({}, 10**6, READ + limits.LLM_EXPECTED_OUTPUT_TOKENS),
         ({"max_tokens": -1, "n": 0}, 10**6, 1524),
         ({}, 1000, 600),
         ({"max_tokens": 1e300}, 1000, 1000),

@@ -181,3 +181,41 @@ def test_a_slow_body_that_is_never_cut_fails(serving):
     with serving({"idle_timeout": 0.3}, guarded=False) as load:
         code, out = load("--only", "slow", "--duration", 6, as_text=True)
     assert (code, "FAILED: never cut" in out) == (1, True), out
+
+
+def test_a_form_sample_is_sent_whole_and_one_that_never_runs_is_inconclusive(serving, tmp_path):
+    samples = ["name=n&tag=a&note=&tag=b\r\n", "name=n&tag=a&note=&tag=b&file=@x"]
+    samples.append(json.dumps({"name": "n", "tag": ["a", "b"], "note": ""}))
+    with serving({}) as load:
+        flags = "--at-cap", "--only", "/tags: ", "--sample", "POST /tags", (file := tmp_path / "s")
+        for text in samples:
+            file.write_text(text)
+            results = (
+                load(*flags[:2], "/tags: name", *flags[3:])[1]
+                | load("--only", "itself", *flags[3:])[1]
+            )
+            assert results["name max_bytes, at the cap"]["outcome"] == "held"
+            assert results["the sample itself"]["answers"] == {"200": 2}
+        file.write_text("name=n&tag=wrong")
+        code, out = load(*flags[1:], as_text=True)
+        assert (code, "no sample reached a handler" in out) == (2, True)
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_overload_fails_a_bare_app_and_passes_a_protected_one(
+    guarded, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(
+        "limits_middleware.load.overload.STAGES", [(0.5, 1), (3, 9 if guarded else 3)]
+    )
+    command = asgi("uvicorn", "tests.support.load_app:app")
+    with running(command, {"GUARD": "{}" * guarded}) as server:
+        flags = (
+            f"--overload --probe /health --pid {server.process.pid} --json --plot {tmp_path}/a.svg"
+        )
+        code = main(["load", server.url, "--sample", "POST /query", "/dev/null", *flags.split()])
+    out, progress = capsys.readouterr()
+    [result] = json.loads(out)["scenarios"]
+    assert (code, result["outcome"]) == ((0, "held") if guarded else (1, "failed")), result
+    assert (20 < result["capacity"] <= 40, "3 times" in progress) == (True, True)
+    assert "Peak memory" in (tmp_path / "a.svg").read_text()

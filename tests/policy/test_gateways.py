@@ -220,3 +220,12 @@ async def test_a_policy_that_is_merged_over_a_preset_holds_beside_it():
     body = part(text="longer than five") | {"chat_template": "x"}
     assert await outcome(CHAT, body, allowing) == body
     assert await outcome(CHAT, SAID, allowing) == "max_bytes"
+
+
+@pytest.mark.parametrize(
+    ("given", "upload", "body"),
+    [({}, 512 * MIB, 513 * MIB), ({"LLM_MAX_FILE_BYTES": 5, "LLM_MAX_BODY": 9}, 5, 9)],
+)
+def test_uploads_follow_the_limits_that_were_changed(given, upload, body):
+    limits = Policy.preset("openai", limits=given).limits
+    assert (upload, body) == (limits.LLM_MAX_UPLOAD_BYTES, limits.LLM_MAX_UPLOAD_BODY)

@@ -36,6 +36,21 @@ def build(settings):
     async def upload(name: Annotated[str, Form(), Rule(max_bytes=9)], file: UploadFile):
         pass
 
+    @app.post("/tags")
+    async def tag(request: Request, name: Annotated[str, Form(), Rule(max_bytes=9)]):
+        form = await request.form()
+        if (form.getlist("tag"), form.get("note")) != (["a", "b"], ""):
+            raise HTTPException(422)
+
+    @app.get("/health")
+    async def health():
+        pass
+
+    @app.post("/query")
+    async def query():
+        async with downstream:
+            await asyncio.sleep(0.05)
+
     @app.post("/work")
     async def work():
         async with downstream:
