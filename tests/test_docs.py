@@ -19,7 +19,13 @@ from mcp import Client
 from benchmarks.servers import ROOT, asgi, demo, running
 from limits_middleware import Policy, Rule
 from limits_middleware.refusal import format_amount
-from limits_middleware.rules.options import OPTIONS, ROUTE_SETTINGS, ProcessSettings, RouteSettings
+from limits_middleware.rules.options import (
+    OPTIONS,
+    PROCESS_SETTINGS,
+    ROUTE_SETTINGS,
+    ProcessSettings,
+    RouteSettings,
+)
 from tests.support import frameworks
 from tests.support.harness import call, dumps
 from tests.support.pictures import data_url, png_claiming
@@ -62,7 +68,7 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
 
 
 def test_the_readme_guards_an_app():
-    assert post(run("README: limits_middleware"), "/users/7/notes", {"text": "é"}).json == 1
+    assert post(run("README: One line"), "/users/7/notes", {"text": "é"}).json == 1
     app = run("adopting: 1. Protect")
     assert post(app, "/notes", {"text": "x" * 65537}).json["pointer"] == "/text"
 
@@ -211,18 +217,50 @@ def default_of(name):
     )
 
 
+COMMON = {
+    *("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes", "max_items", "max_count"),
+    *(
+        "max_value",
+        "forbid",
+        "clamp_max",
+        "clamp_min",
+        "default",
+        "max_decoded_bytes",
+        "max_pixels",
+    ),
+    *("max_body", "max_string_bytes", "max_container_items", "max_concurrent", "max_wait", "quota"),
+    *("format", "errors", "mode", "max_memory", "client", "quota_store"),
+}
+
+
 def policy_page():
+    options = [*described(Rule)]
+    settings = [*described(RouteSettings), *described(ProcessSettings)]
     text = POLICY_PAGE.read_text()
-    for kind in (Rule, RouteSettings, ProcessSettings):
-        rows = [["Option"] if kind is Rule else ["Setting", "Default"]]
-        rows[0] += ["Past it", ""]
-        rows.append(["---"] * len(rows[0]))
-        for name, about in described(kind):
-            past = OPTIONS[name].overflow or OPTIONS[name].status or ""
-            rows.append([f"`{name}`", *([] if kind is Rule else [default_of(name)]), past, about])
-        before, marker, after = text.partition(f"<!-- {kind.__name__} -->\n")
-        table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
-        text = before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
+    for title, listed in (("options", options), ("settings", settings)):
+        for kind in ("Common", "Rarer"):
+            rows = [
+                ["Option", "Past it", ""]
+                if listed is options
+                else ["Setting", "Default", "Past it", ""]
+            ]
+            rows.append(["---"] * len(rows[0]))
+            for name, about in (row for row in listed if (row[0] in COMMON) == (kind == "Common")):
+                past, mark = (
+                    OPTIONS[name].overflow or OPTIONS[name].status or "",
+                    " †" * (name in PROCESS_SETTINGS),
+                )
+                rows.append(
+                    [
+                        f"`{name}`{mark}",
+                        *([] if listed is options else [default_of(name)]),
+                        past,
+                        about,
+                    ]
+                )
+            before, marker, after = text.partition(f"<!-- {kind} {title} -->\n")
+            table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+            text = before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
     return text
 
 

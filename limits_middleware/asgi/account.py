@@ -46,9 +46,14 @@ class Account:
 
     def follow(self, earlier: "Account") -> None:
         """For a WebSocket's next message. An answer that is under way goes on in this account."""
-        if self.meter is not None and earlier.meter is not None:
+        if self.meter and earlier.meter and not earlier.is_final("tokens"):
             self.meter.take_over(*earlier.meter.hand_over())
+        elif self.meter:
+            self.meter.take_over(0, None)
         earlier.end()
+
+    def is_final(self, unit: str) -> bool:
+        return unit in self._final
 
     def settle(self, amounts: Mapping[str, int], *, is_final: bool = False) -> None:
         for unit, amount in amounts.items():
@@ -63,7 +68,7 @@ class Account:
         """A body that was streamed is known only afterwards."""
         if verdict.size > self._size:
             self.settle({"bytes": verdict.size})
-        if self.meter is not None:
+        if self.meter is not None and self._status < 400:
             self.meter.text = (verdict.tokens or Tokens()).of_text
 
     def give_back(self) -> None:

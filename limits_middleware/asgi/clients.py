@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from limits_middleware.capacity.pool import ClientKey
 
+_Name = str | bytes | int | UUID | None
 _NETWORK_BYTES = 8  # One IPv6 subscriber has a whole /64.
 _TEREDO, _SIX_TO_FOUR = b"\x20\x01\0\0", b"\x20\x02"
 _ENDING_IN_IPV4 = (
@@ -37,13 +38,18 @@ def address_of(scope: Scope) -> ClientKey:
     return packed[:_NETWORK_BYTES]
 
 
+def id_of(client: object) -> object:
+    """A user, or any other record, is named by its id."""
+    return (
+        client.get("id", client) if isinstance(client, Mapping) else getattr(client, "id", client)
+    )
+
+
 def key_of(name: object) -> ClientKey | None:
     """For what a header or the app calls a client. Raises TypeError for what names nobody."""
-    if not isinstance(name, str | bytes | int | UUID | None):
-        name = name.get("id", name) if isinstance(name, Mapping) else getattr(name, "id", name)
-        if not isinstance(name, str | bytes | int | UUID | None):
-            # An object's text may be its address, which differs with each request.
-            raise TypeError("a client is text, bytes, an integer, a UUID, or has one as its id")
+    if not isinstance(name, _Name) and not isinstance(name := id_of(name), _Name):
+        # An object's text may be its address, which differs with each request.
+        raise TypeError("a client is text, bytes, an integer, a UUID, or has one as its id")
     if name in (None, "", b""):
         return None
     # A digest, so that we keep neither a secret nor text as long as a client likes.

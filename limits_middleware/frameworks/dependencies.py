@@ -7,11 +7,13 @@ from typing import Any
 
 from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_parameterless_sub_dependant, solve_dependencies
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import WebSocketException
 from starlette.requests import Request
 from starlette.types import Scope
 from starlette.websockets import WebSocket
 
+from limits_middleware.asgi.clients import id_of
 from limits_middleware.observe.observer import Observer
 from limits_middleware.rules.errors import PolicyError
 
@@ -41,28 +43,41 @@ class Dependencies:
         """They share their own dependencies, and all are closed before the request waits."""
         results: dict[str, Any] = {}
         name, cache = "", {}  # type: ignore[var-annotated]
+        errors: list[Exception] = []
         try:
             async with AsyncExitStack() as stack:
                 scope = {**scope, **dict.fromkeys(_STACKS, stack)}
                 for name, depends in wanted.items():
                     try:
-                        solved = await solve_dependencies(
-                            request=_connection(scope),
-                            dependant=self.read(name, depends, path),
-                            dependency_overrides_provider=self._overrides(scope),
-                            dependency_cache=cache,
-                            async_exit_stack=stack,
-                            embed_body_fields=False,
+                        results[name], cache = await self._solve_one(
+                            scope, self.read(name, depends, path), cache, stack
                         )
                     except Exception as error:
-                        if not self._is_an_answer(error, scope):
-                            raise
-                    else:
-                        cache = solved.dependency_cache
-                        results[name] = solved.values.get("result")
-        except Exception:
-            observer.hook_failed(f"the dependency for {name}", has_identities=True)
+                        errors.append(error)
+                if "client" in results:  # A record may not be readable once its session has closed.
+                    results["client"] = id_of(results["client"])
+                if errors:
+                    raise errors[0]  # A dependency that yields must see it, so as to roll back.
+        except Exception as error:
+            if not self._is_an_answer(error, scope):
+                failed = next((name for name in wanted if name not in results), name)
+                observer.hook_failed(f"the dependency for {failed}", has_identities=True)
         return results
+
+    async def _solve_one(
+        self, scope: Scope, dependant: Dependant, cache: Any, stack: AsyncExitStack
+    ) -> tuple[Any, Any]:
+        solved = await solve_dependencies(
+            request=_connection(scope),
+            dependant=dependant,
+            dependency_overrides_provider=self._overrides(scope),
+            dependency_cache=cache,
+            async_exit_stack=stack,
+            embed_body_fields=False,
+        )
+        if solved.errors:
+            raise RequestValidationError(solved.errors)
+        return solved.values["result"], solved.dependency_cache
 
     def _overrides(self, scope: Scope) -> SimpleNamespace:
         """A mounted app has overrides of its own."""

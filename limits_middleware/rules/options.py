@@ -142,7 +142,7 @@ class RouteSettings:
     """A route's settings, inherited and resolved. An amount that had a name is a Limit."""
 
     max_body: Annotated[int, Option("bytes", 413, default="DEFAULT_MAX_BODY")]
-    """Wire bytes and inflated bytes alike; one WebSocket message."""
+    """A body, both as it is sent and once inflated; or one WebSocket message."""
     max_depth: Annotated[int, Option("levels", 422, "is nested deeper than {}",
         default="DEFAULT_MAX_DEPTH", family="json")]
     """Nesting: ``[[]]`` has depth 2."""
@@ -185,10 +185,10 @@ class RouteSettings:
     """Joined compressed streams that inflate to under 64 bytes."""
     idle_timeout: Annotated[float, Option("seconds", 408, "stopped arriving for {}",
         default="DEFAULT_IDLE_TIMEOUT", may_be_zero=False)]
-    """Silence while the body arrives, never after."""
+    """The longest silence while a body arrives."""
     min_rate: Annotated[int, Option("bytes/s", 408, "arrived more slowly than {}",
         default="DEFAULT_MIN_RATE", off=0)]
-    """The average, judged after the first 10 s."""
+    """The least average speed of a body, judged after its first 10 s."""
     max_concurrent: Annotated[int, Option("items", 503,
         default="auto", overflow="wait", may_be_zero=False)]
     """Seats: requests in the app at once. ``"auto"`` finds a limit when the app is overloaded."""
@@ -196,7 +196,7 @@ class RouteSettings:
         "requests", may_be_zero=False)]
     """One client's requests that are waiting, or not yet answered."""
     max_wait: Annotated[float, Option("seconds", 503, default="DEFAULT_MAX_WAIT")]
-    """For a seat and for memory together."""
+    """How long a request may wait for a seat and for memory."""
     quota: Annotated[tuple[str, ...], Option(status=429, default=())]
     """For each client, such as ``"100 MiB/hour"`` or ``"50000 tokens/month"``, or a list."""
     weight: Annotated[float, Option(default=1)]
@@ -204,7 +204,7 @@ class RouteSettings:
     plan: Annotated[str | None, Option()]
     """A name for the log and for ``scope["limits"].plan``."""
     oversized_lines: Annotated[str, Option(default="refuse", family="lines")]
-    """Or ``"skip"``."""
+    """``"skip"`` drops a line that is over ``max_line``, and admits the rest."""
     format: Annotated[str | tuple[str, ...], Option(default="auto")]
     """A format, or a list like ``["json", "form"]``. Fields, tools or methods imply theirs."""
     errors: Annotated[Errors | None, Option()]
@@ -236,11 +236,11 @@ class ProcessSettings:
     max_drain: Annotated[int, Option("bytes", default="DEFAULT_MAX_DRAIN", overflow="close")]
     """What is discarded after a refusal, so that the client can read it."""
     spool_dir: Annotated[str | None, Option()]
-    """Else the system's temporary directory."""
+    """Where those bodies go, if not to the system's temporary directory."""
     quota_store: Annotated[str | None, Option()]
     """A Valkey or Redis URL; else the workers of one server share their counts."""
     client: Annotated[Client, Option(default="address")]
-    """Who is asking; or ``"header:NAME"``, a function of the scope, or ``Depends(...)``."""
+    """Who is asking. It may be ``"header:NAME"``, a function of the scope, or ``Depends(...)``."""
     client_share: Annotated[float, Option("share", 503, default=0.75, overflow="wait", off=1)]
     """What one client may have of what the others have left."""
 # fmt: on

@@ -20,9 +20,9 @@ class Rule:
     """Caps for the values at one path. A value equal to its cap passes."""
 
     max_bytes: Amount | None = None
-    """UTF-8 length of the unescaped string, or of a form field or file."""
+    """The length of a string in UTF-8, or of a form's field or file."""
     max_chars: Amount | None = None
-    """The Unicode code points of that string."""
+    """The length of a string in Unicode code points."""
     max_json_bytes: Amount | None = None
     """The value as compact UTF-8 JSON: minimal escapes, numbers as written."""
     max_total_bytes: Amount | None = None
@@ -32,7 +32,7 @@ class Rule:
     max_count: Amount | None = None
     """How many non-null values match the path."""
     max_value: Amount | None = None
-    """A number, also when it is written as text."""
+    """The largest number allowed, also when it is written as text."""
     forbid: bool | None = None
     """The field must be absent or null."""
     clamp_max: Amount | None = None
@@ -50,7 +50,7 @@ class Rule:
     max_pixels: Amount | None = None
     """The width times the height of an image."""
     max_total_pixels: Amount | None = None
-    """The same, summed over every match."""
+    """The pixels of all the images that match."""
     only_images: bool | None = None
     """False lets content that is no image past a pixel cap."""
     any_data_url: bool | None = None

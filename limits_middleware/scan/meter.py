@@ -42,7 +42,7 @@ _ROLES = {
     **{f"{at}.{key}": role for at in ("usage", "response.usage") for key, role in _NUMBERS.items()},
     # Anthropic's stream begins with this, before anything has been written.
     **{f"message.usage.{key}": role for key, role in _NUMBERS.items() if role != "written"},
-    "input_tokens": "only counted",
+    **dict.fromkeys(("input_tokens", "count"), "only counted"),
 }
 _LINE_END = re.compile(rb"[\r\n]")
 _DATA = b"data:"

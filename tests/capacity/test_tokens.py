@@ -182,3 +182,26 @@ async def test_each_answer_on_a_websocket_counts_and_so_does_one_that_is_cut_off
     guard = LimitsMiddleware(app, Policy.preset("openai", quota="99999 tokens/day"))
     await converse(guard, texts, path="/v1/responses", client=("127.0.0.1", 1))
     assert (await guard.usage("127.0.0.1"))[0]["used"] == 2000 + READ + 9
+
+
+async def test_an_error_uses_none_when_the_body_is_streamed_too():
+    async def app(scope, receive, send):
+        await receive()
+        await send({"type": "http.response.start", "status": 502, "headers": []})
+        await send({"type": "http.response.body"})
+
+    guard = LimitsMiddleware(app, Policy.preset("openai", quota="9999 tokens/day", hold=False))
+    await call(guard, dumps({"messages": MESSAGES}), **CHAT)
+    assert (await guard.usage("127.0.0.1"))[0]["used"] == 0
+
+
+async def test_what_a_sockets_handler_settled_is_not_charged_again():
+    async def app(scope, receive, send):
+        await receive()
+        scope["limits"].settle(tokens=7)
+        await receive()
+
+    guard = LimitsMiddleware(app, Policy.preset("openai", quota="9999 tokens/day"))
+    texts = [json.dumps({"input": TEXT}), "{}"]
+    await converse(guard, texts, path="/v1/responses", client=("127.0.0.1", 1))
+    assert (await guard.usage("127.0.0.1"))[0]["used"] == 7

@@ -161,3 +161,26 @@ def test_another_origin_can_read_the_headers(own):
             '"requests-per-hour";r=0;',
         )
         assert {"RateLimit", "RateLimit-Policy", "Retry-After", *own} == {*exposed}
+
+
+def test_a_session_is_open_while_the_id_is_read_and_rolls_back_for_a_stranger():
+    def transaction():
+        record = User("acme")
+        try:
+            yield record
+        except HTTPException:
+            endings.append("rollback")
+            raise
+        endings.append("commit")
+        del record.id  # So an ORM expires its records.
+
+    def user(key: Annotated[str, Header()], record: Annotated[User, Depends(transaction)]):
+        if key == "wrong":
+            raise HTTPException(401)
+        record.id = key
+        return record
+
+    endings, app = [], protect(FastAPI(), Policy(quota="1/hour", client=Depends(user)))
+    app.post("/private")(lambda: "hello")
+    assert statuses(TestClient(app), "a", "b", "wrong") == [200] * 3
+    assert endings == ["commit", "commit", "rollback"]

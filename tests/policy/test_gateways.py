@@ -59,6 +59,7 @@ def frames(*images):
         ("/v1/messages/batches", {"requests": [{"params": SAID}]}, TEXT),
         ("/v1/chat/completions/batch", {"messages": [SAID["messages"]]}, TEXT),
         ("/invocations", SAID, TEXT),
+        ("/score", {"data_2": {"content": [{"image_url": data_url(BOMB)}]}}, "LLM_MAX_PIXELS"),
         ("/v1/embeddings", SAID, TEXT),
         ("/v2/rerank", {"documents": [{"text": LONG}]}, TEXT),
         (CHAT, {"messages": [{"reasoning_content": LONG}]}, TEXT),
@@ -100,6 +101,9 @@ async def test_there_is_no_way_round(path, body, limit):
             {"max_tokens": 5, "extra_body": {"max_tokens": None}},
             {"extra_body": {"max_tokens": 4096}},
         ),
+        (CHAT, {"max_completion_tokens": 0}, {"max_completion_tokens": 4096}),
+        (CHAT, {"max_tokens": "inf"}, {"max_tokens": 4096}),
+        ("/v1/messages/batches", {"requests": [{"params": {"max_tokens": 5}}] * 11_000}, {}),
         ("/v1/completions", {}, {"max_tokens": 4096}),
         ("/v1/responses", {"type": "other"}, {"max_output_tokens": 4096}),
         (
@@ -159,6 +163,7 @@ async def test_responses_over_a_websocket_have_their_rules():
         part(image_url=data_url(PICTURES["heic"], "heic")),
         part(video_url={"url": frames(*[picture("JPEG")] * 32)}),
         part(type="tool_use", input={"image_url": "cat.png", "type": {"data": 1}}),
+        {"prompt": {"variables": {"image": "a red fox", "tools": "hammer, saw"}}},
         {"n": 128, "chat_template": None, "chat_template_kwargs": {"enable_thinking": False}},
     ],
 )

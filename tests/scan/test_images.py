@@ -150,6 +150,8 @@ def test_rarer_kinds_are_told_from_prose():
         "Data: May 5, 2024",
         'data: {"a":1,"b":2}',
         "P1 2024 report",
+        "Data: 2024, growth 5% in Q1",
+        "data:1,2,3",
         "Image size is",
         "HAPPY",
     ):

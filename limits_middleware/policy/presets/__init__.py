@@ -12,6 +12,7 @@ from typing import Any
 
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.rules.errors import PolicyError, unknown
+from limits_middleware.rules.options import SETTINGS
 from limits_middleware.rules.paths import parse_path
 
 _NAMES = ("anthropic", "openai")
@@ -27,10 +28,8 @@ def routes(name: object, prefix: object, overridden: Collection[str]) -> list[Ro
     start = f"/{prefix.strip().strip('/')}" if prefix.strip(" /") else ""
     found = []
     for table in shared.pop("route"):
-        settings = {key: value for key, value in shared.items() if key not in overridden}
-        settings |= {key: table[key] for key in ("format", "max_body") if key in table}
-        if "max_body" in overridden:
-            settings.pop("max_body", None)
+        given = shared | {key: table[key] for key in table.keys() & SETTINGS.keys()}
+        settings = {k: v for k, v in given.items() if k not in overridden or k == "format"}
         matches = [f"{table.get('method', 'POST')} {start}{path}" for path in _paths(table)]
         found.append(RoutePolicy(matches, fields=_Fields(table).rules, **settings))
     return found

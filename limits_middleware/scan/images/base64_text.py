@@ -3,6 +3,7 @@
 import re
 import string
 from binascii import a2b_base64
+from urllib.parse import unquote_to_bytes
 
 from limits_middleware.scan.images.kinds import HEAD_BYTES, kind_of
 from limits_middleware.scan.images.probe import Probe
@@ -13,6 +14,7 @@ PREFIX_BYTES = 512
 
 _LINK = re.compile(rb"(?:https?|gs|s3|oss)://", re.IGNORECASE)
 _DATA_URL = re.compile(rb"data:[^,]*+,", re.IGNORECASE)
+_A_MEDIA_TYPE = re.compile(rb"data:(?:[\w.+-]++/[\w.+-]++)?(?:;[^,]*+)?,", re.IGNORECASE)
 _FILLER = b" \t\r\n="
 _STANDARD = (string.ascii_letters + string.digits + "+/").encode()
 _NOT_STANDARD = bytes(set(range(256)) - set(_STANDARD))
@@ -30,7 +32,8 @@ def prefix_of(start: bytes) -> tuple[int, bool]:
     """The length of a ``data:`` prefix, and whether what follows is base64."""
     if found := _DATA_URL.match(start[:PREFIX_BYTES]):
         # Prose can start with "Data: May 5, ...". What follows is read as base64, to be safe.
-        is_prose = len(found[0].split()) > 1 and b"%" not in start[found.end() :][:HEAD_BYTES]
+        escaped = unquote_to_bytes(start[found.end() :][: 3 * HEAD_BYTES])
+        is_prose = not _A_MEDIA_TYPE.fullmatch(found[0]) and kind_of(escaped) is None
         return found.end(), is_prose or b";base64" in found[0].lower()
     is_endless = (
         start[:5].lower() == b"data:"

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from limits_middleware.rules.table import Default, Node
+from limits_middleware.scan.clamp import read_number
 
 Path = tuple[bytes | int, ...]
 
@@ -30,7 +31,8 @@ class Defaults:
             if node.defaults_for is not None:
                 inside.has[path[-1]] = text != node.defaults_for
             elif any(path[-1] in one.keys and len(one.keys) > 1 for one in inside.node.defaults):
-                inside.has[path[-1]] = not is_null
+                # A server that reads one field or else the other takes 0 for absent.
+                inside.has[path[-1]] = (read_number(text) or 0) != 0
                 return None  # Another field of its pool may yet come.
             else:
                 inside.has[path[-1]] = True

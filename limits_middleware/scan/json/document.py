@@ -155,6 +155,8 @@ class Document:
         if self.is_fixed(bound if written == b"null" else read_number(text)):
             raise cannot_clamp(self.pointer(), node, bound)
         self._pass_on(start)
+        # Where -1 means no limit, "inf" is a word for the same, and not a number as text.
+        quoted = quoted and not (node.clamp_negative and text == "inf")
         self._out.append((b'"%d"' if quoted else b"%d") % bound)
         self._passed = end
         self._findings.note_clamp(self.pointer(), bound)
