@@ -49,9 +49,7 @@ class Outermost:
             if visit.refusal is not None:
                 await self._with_cors(visit.refuse)(scope, receive, send)
         finally:
-            visit.scope = visit.guarded = (
-                visit.added
-            ) = {}  # These keep the visit, and a cycle would linger.
+            visit.end()
 
 
 class Visit:
@@ -75,6 +73,14 @@ class Visit:
         self, protection: "Protection", scope: Scope, receive: Receive, send: Send
     ) -> None:
         self.protection, self.scope, self._receive, self._send = protection, scope, receive, send
+
+    def end(self) -> None:
+        """Drop all that leads back to the scope, which keeps us.
+
+        Such a cycle would keep the request and its connection until the garbage collector ran.
+        """
+        self.scope = self.guarded = self.added = {}
+        self._receive, self._send = _receive_too_late, _send_too_late
 
     async def receive(self) -> Message:
         if self.refusal is not None:
@@ -138,3 +144,11 @@ class Visit:
             raise ResponseAborted(refusal.detail)
         upload = Upload.ENDED if self._has_ended else Upload.after(refusal)
         await send_refusal(ticket.gate, scope, receive, send, ticket.reply(refusal), upload)
+
+
+async def _receive_too_late() -> Message:
+    return _DISCONNECT
+
+
+async def _send_too_late(message: Message) -> None:
+    """The server has ended the response by now."""

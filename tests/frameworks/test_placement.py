@@ -1,6 +1,8 @@
 """Under protect, the guard sees the real route, and the app's middleware and limits still work."""
 
+import gc
 import gzip
+import weakref
 from functools import partial
 from inspect import signature
 from typing import Annotated
@@ -198,3 +200,31 @@ def test_the_apps_own_form_limits_are_the_routes():
 
     assert TestClient(app).post("/", data={"a": ["x"] * 3000}).json() == 3000
     assert TestClient(app).post("/", files={"a": (None, "x" * 12 * MIB)}).json() == 1
+
+
+async def test_a_request_is_freed_without_the_garbage_collector():
+    class Connection:
+        """Like uvicorn's, it keeps the scope."""
+
+        async def serve(self, scope, receive, send):
+            self.scope, self._receive = scope, receive
+            await app(scope, self.receive, send)
+
+        async def receive(self):
+            return await self._receive()
+
+    app = protect(FastAPI())
+
+    @app.post("/x")
+    async def handler():
+        pass
+
+    reference = weakref.ref(connection := Connection())
+    gc.disable()
+    try:
+        assert (await call(connection.serve, b"{}")).status == 200
+        del connection
+        await anyio.sleep(0.1)
+        assert reference() is None
+    finally:
+        gc.enable()
