@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -9,6 +10,7 @@ from typing import Self
 from benchmarks.servers import Server, asgi, running
 
 POLITE, GREEDY, THIRD = "127.0.0.2", "127.0.0.3", "127.0.0.4"
+_IP_BIND_ADDRESS_NO_PORT = 24
 
 
 @contextmanager
@@ -30,9 +32,17 @@ class Connection:
 
     @classmethod
     async def open(cls, server: Server, address: str) -> Self:
-        return cls(
-            *await asyncio.open_connection("127.0.0.1", server.port, local_addr=(address, 0))
-        )
+        own = socket.socket()
+        try:
+            # Else bind() searches past every port that an earlier run has left in TIME_WAIT.
+            own.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+            own.setblocking(False)
+            own.bind((address, 0))
+            await asyncio.get_running_loop().sock_connect(own, ("127.0.0.1", server.port))
+        except BaseException:
+            own.close()
+            raise
+        return cls(*await asyncio.open_connection(sock=own))
 
     async def send(self, data: bytes) -> None:
         for start in range(0, len(data), 2**18):

@@ -4,7 +4,7 @@ If handlers start as soon as their requests are read, a backlog forms in the ker
 loop, where nothing can time or order it. So we watch whether the loop ever catches up, which it
 has when a few of its turns in a row bring no request. If it doesn't, all seats close. Each time
 that the loop has read all there is, one route then gets a short batch. The routes take turns, and
-the seats open again once the rest could be served in a moment.
+the seats open again once the loop has caught up, and the rest could be served in a moment.
 """
 
 import math
@@ -93,9 +93,13 @@ class Pacer:
             watch.batch.took(now - watch.since, _TURNS_TO_START * watch.usual_turn)
             watch.since = now
         is_overdue = watch.turns > _TURNS_TO_START and now - watch.since > _LONGEST_CATCH_UP
-        if watch.quiet >= _QUIET_TURNS or (self.is_closed and is_overdue):
-            watch.batch = self._next_batch(now) if self.is_closed else None
-            if watch.batch is None:
+        has_caught_up = watch.quiet >= _QUIET_TURNS
+        if has_caught_up or (self.is_closed and is_overdue):
+            if self.is_closed:
+                watch.batch = self._next_batch(now)
+                # Our queues may be empty while the kernel's is full of clients that have left.
+                self.is_closed = watch.batch is not None or not has_caught_up
+            if not self.is_closed:
                 self._watch, self.check_at = None, now + _WATCH_EVERY
                 return
             watch.usual_turn = (now - watch.since) / max(watch.turns - _TURNS_TO_START, 1)
@@ -103,11 +107,11 @@ class Pacer:
         watch.loop.call_soon(partial(self._count_turn, watch))
 
     def _next_batch(self, now: float) -> Batch | None:
+        """Open the seats for one route's batch, or for all who wait if they are few."""
         ready, batch = self._ready(), None
         if sum(b.seconds_each * count for b, count in ready.items()) > self._patience / 2:
             batch = min(ready, key=lambda batch: batch.began)
             batch.size, batch.began = min(batch.next_size, ready[batch]), now
         self.is_closed = False
         self._admit(batch)
-        self.is_closed = batch is not None
         return batch

@@ -111,7 +111,8 @@ def test_nothing_is_left_after_any_mix_of_endings(run, tmp_path):
                 ending = rng.choice([[], [], [], [LEAVE], [STALL], [LARGE]])
                 tasks.start_soon(request, guarded, rng.choice(["/", "/fail", "/release"]), ending)
         guarded.assert_idle()
-        assert len(anyio.get_running_tasks()) == tasks_before
+        # On trio a timer is a task, which ends at its next tick.
+        await until(lambda: len(anyio.get_running_tasks()) <= tasks_before)
 
     rng, outcomes = random.Random(0), set()
     run(scenario)

@@ -90,6 +90,21 @@ def test_quick_failures_do_not_hide_a_queue():
     assert simulation.run().in_time(6, 9)[0] > 0.85 * 100 * 3
 
 
+def test_it_recovers_when_the_kernel_has_a_backlog_of_clients_that_have_left():
+    async def accept():
+        """One connection in each turn, as uvloop does, after a pause."""
+        sent, loop = 0, simulation.loop
+        await asyncio.sleep(4)
+        while (sent := sent + 1 / 400) < 12:
+            await asyncio.sleep(max(sent - loop.time(), 0))
+            loop.block(0.0003)
+            simulation.at(0, simulation.ask, sent=sent, patience=1.5)
+
+    simulation = Simulation(HANDLERS["cpu"])
+    simulation.at(0, accept)
+    assert simulation.run().in_time(8, 11)[0] > 0.7 * 100 * 3
+
+
 def test_a_cheap_route_is_served_beside_one_that_saturates_the_loop():
     simulation = Simulation(HANDLERS["cpu"])
     simulation.offer(200, 0, 6, patience=1.5)
