@@ -22,7 +22,7 @@ from limits_middleware.rules.table import Cap
 if TYPE_CHECKING:
     from limits_middleware.capacity.claim import Claim
 
-_TICK = 0.02  # seconds
+_TICK, _OTHERS_READ_EVERY = 0.02, 0.5  # seconds
 _GUESS_LASTS, _WATCHED_AFTER_ANSWER, _WORKERS_COUNTED_EVERY = 3, 2, 30  # seconds
 _ALLOWANCE = 1 / 64  # of max_memory
 
@@ -71,13 +71,16 @@ class Memory:
                 return self._container.in_use() if self._container else machine.own_memory()
         return self.in_use
 
-    def measure(self, *, if_stale: bool = False) -> None:
+    def measure(self, *, if_stale: bool = False, to_charge: bool = False) -> None:
+        """The rest of the container is dear to read, and matters only if a request needs room."""
         now = self.capacity.clock()
+        matters = to_charge or self.charged or self.pool in self.capacity.queues
+        others_are_stale = now - self._others_read_at >= (_TICK if matters else _OTHERS_READ_EVERY)
         if self._is_unreadable or (if_stale and now - self._measured_at < _TICK):
             return
         try:
             own, self._measured_at = machine.own_memory(), now
-            if self._container is not None and now - self._others_read_at >= _TICK:
+            if self._container is not None and others_are_stale:
                 self._of_others, self._others_read_at = self._container.in_use() - own, now
         except machine.ERRORS as error:
             self._is_unreadable = True
@@ -97,7 +100,7 @@ class Memory:
     def before_charging(self, amount: int, *, is_guess: bool) -> None:
         if self._container and self.capacity.clock() - self._counted_at > _WORKERS_COUNTED_EVERY:
             self._workers, self._counted_at = machine.count_workers(), self.capacity.clock()
-        self.measure()
+        self.measure(to_charge=True)
         if self.cap.amount - self.in_use + self.ledger.taken > 2 * amount and not is_guess:
             self._is_short &= self.in_use > 0.9 * self.cap.amount
 
