@@ -12,6 +12,7 @@ from limits_middleware.cli.common import OK, REFUSED, UsageError, print_json, pr
 from limits_middleware.policy.check import find_route
 from limits_middleware.policy.compiled import DEFAULT_ROUTE
 from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.route import shown_name
 from limits_middleware.refusal import name_of
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.inspection import Inspection, inspect_whole
@@ -59,7 +60,7 @@ def run(options: Namespace) -> int:
 
 def _print(report: dict[str, Any]) -> None:
     is_default = report["route"] == DEFAULT_ROUTE
-    route = "none matched, so the defaults apply" if is_default else report["route"]
+    route = "none matched, so the defaults apply" if is_default else shown_name(report["route"])
     print(f"Route:    {route} (format {report['format']}, mode {report['mode']})")
     if problem := report["refusal"]:
         print(f"Verdict:  refused, {problem['status']} {problem['rule']}: {problem['detail']}")

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from limits_middleware.cli.common import OK, print_json, print_table
 from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.route import shown_name
 from limits_middleware.refusal import format_amount
 
 
@@ -13,6 +14,7 @@ def run(options: Namespace) -> int:
         print_json(rows)
         return OK
     for row in rows:
+        row["route"] = row["route"] and shown_name(row["route"])
         row["value"] = "none" if row["value"] is None else format_amount(row["value"], row["unit"])
     columns: tuple[str, ...] = ("route", "path", "rule", "value", "overflow", "limit", "source")
     columns += ("pool",) if any(row["pool"] for row in rows) else ()

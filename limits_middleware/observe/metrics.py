@@ -27,6 +27,7 @@ from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.observe.gauges import GAUGES, LEVELS, ROUTE_GAUGES, ByRoute
 from limits_middleware.observe.usage import BUCKETS, Usage, label_of
 from limits_middleware.policy.compiled import Route
+from limits_middleware.policy.route import shown_name
 from limits_middleware.rules.table import Cap
 from limits_middleware.scan.verdict import Verdict
 
@@ -97,7 +98,7 @@ class Metrics:
             metric.collect = partial(self._collect, metric.collect)  # type: ignore[method-assign]
 
     def count(self, route: str, decision: str, limit: str) -> None:
-        self._decisions.labels(route, decision, limit).inc()
+        self._decisions.labels(shown_name(route), decision, limit).inc()
 
     def admitted(self, route: Route, verdict: Verdict) -> list[tuple[Cap, float]]:
         """Returns the caps that it came near, each with the share that it used."""
@@ -116,7 +117,7 @@ class Metrics:
                     near += usage.near(tally)
             self._unwritten += 1
         for cap, _ in near:
-            self._near.labels(route.name, cap.where, label_of(cap)).inc()
+            self._near.labels(shown_name(route.name), cap.where, label_of(cap)).inc()
         if self._unwritten >= _BATCH:
             self.write()
         elif self._is_shared:
@@ -134,11 +135,12 @@ class Metrics:
         with self._lock:
             batch, self._admitted, self._unwritten = self._admitted, {}, 0
             for route, admitted in batch.items():
-                self._decisions.labels(route.name, "admitted", "").inc(admitted.body.requests)
+                name = shown_name(route.name)
+                self._decisions.labels(name, "admitted", "").inc(admitted.body.requests)
                 for usage in (admitted.body, *admitted.by_caps.values()):
                     for cap, counts, total in usage.histograms():
                         # The library has no public way to observe many values at once.
-                        child = self._usage.labels(route.name, cap.where, label_of(cap))
+                        child = self._usage.labels(name, cap.where, label_of(cap))
                         child._sum.inc(total)  # noqa: SLF001
                         for bucket, count in zip(child._buckets, counts, strict=True):  # noqa: SLF001
                             if count:
@@ -174,7 +176,7 @@ class Metrics:
         self.write()
 
     def waited(self, route: str, seconds: float) -> None:
-        self._waits.labels(route).observe(seconds)
+        self._waits.labels(shown_name(route)).observe(seconds)
 
     def store_changed(self, *, is_down: bool) -> None:
         self._store_down.inc(1 if is_down else -1)
@@ -220,7 +222,7 @@ class _Follower:
             for route, value in read_all(capacity).items():
                 if value != (shown := self._shown_by_route.get((gauge, route))):
                     self._shown_by_route[gauge, route] = value
-                    gauge.labels(route).inc(value - (shown or 0))
+                    gauge.labels(shown_name(route)).inc(value - (shown or 0))
 
     def before_fork(self) -> None:
         if not self.has_served:

@@ -15,6 +15,13 @@ from limits_middleware.rules.rule import Rule, Rules, read_rules
 from limits_middleware.scan.formats import format_named
 
 RULE_GROUPS = ("fields", "query", "tools", "methods")
+_LONGEST_SHOWN = 120  # characters
+
+
+def shown_name(name: str) -> str:
+    """A route's name for a table or a label. Of a long list of matches, only the first is shown."""
+    first, _, others = name.partition(" | ")
+    return f"{first} | ..." if others and len(name) > _LONGEST_SHOWN else name
 
 
 def _unknown_key(key: object) -> PolicyError:

@@ -87,6 +87,13 @@ def test_inventory(run, policy):
     assert "MAX_FACT_BYTES" in run("inventory", policy, "--all")[1]
 
 
+def test_a_long_list_of_matches_is_shown_by_its_first(run, tmp_path):
+    (policy := tmp_path / "llm.toml").write_text('preset = "openai"')
+    for shown in (run("inventory", policy), run("check", policy, "POST /v1/chat/completions")):
+        assert "POST /v1/chat/completions | ... " in shown[1]
+        assert "{prefix:path}/chat" not in shown[1]
+
+
 def test_derive_prints_a_policy_that_loads(run, tmp_path):
     (document := tmp_path / "api.json").write_text(
         json.dumps(schema_app.app.openapi()), "utf-8-sig"

@@ -280,3 +280,18 @@ def test_a_dead_workers_gauges_go(tmp_path):
     for _ in range(2):
         subprocess.run([sys.executable, "-c", script], env=env, check=True)
         assert budgets() == 10**8
+
+
+async def test_a_long_list_of_matches_is_labelled_by_its_first():
+    app = LimitsMiddleware(
+        Spy(), Policy.preset("openai"), metrics=(registry := CollectorRegistry())
+    )
+    for body in (b'{"n": 1}', b'{"n": 999}'):
+        await call(app, body, request="POST /api/chat/completions")
+    (decisions,) = (metric for metric in registry.collect() if metric.name == "limits_decisions")
+    assert {
+        (sample.labels["route"], sample.labels["decision"]) for sample in decisions.samples
+    } == {
+        ("POST /v1/chat/completions | ...", "admitted"),
+        ("POST /v1/chat/completions | ...", "refused"),
+    }
