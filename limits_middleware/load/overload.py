@@ -109,13 +109,15 @@ class Overload:
                 tell(),
             )
         kept += outcomes
-        judged, probes = (sent[int(len(sent) * (1 - _JUDGED)) :] for sent in (outcomes, probes))
-        offered = len(outcomes) / passed
+        probes, offered = probes[int(len(probes) * (1 - _JUDGED)) :], len(outcomes) / passed
+        # Answers count by when they came. After the stage, the backlog has the server to itself.
+        ends = (i / offered + one.seconds for i, one in enumerate(outcomes) if one.is_success)
+        goodput = sum(passed * (1 - _JUDGED) <= end < passed for end in ends) / (passed * _JUDGED)
         answered = sum(0 < (outcome.status or 0) < 400 for outcome in probes)
         return {
             "times": times,
             "offered": round(offered, 1),
-            "goodput": round(offered * sum(o.is_success for o in judged) / len(judged), 1),
+            "goodput": round(goodput, 1),
             "probes": round(answered / len(probes), 2) if probes else None,
             "peak_rss": max(rss.samples, default=None),
         }
@@ -132,7 +134,8 @@ def _judge(capacity: float, stages: list[dict[str, Any]], outcomes: Sequence[Out
     if light["goodput"] < _NEAR_THE_RATE * light["offered"]:
         return Finding(INCONCLUSIVE, "it is late at half its capacity: raise --within")
     if any(s["offered"] < _NEAR_THE_RATE * s["times"] * capacity for s in heavy):
-        return Finding(INCONCLUSIVE, "this machine can't overload it: try a slower route")
+        why = "the tool couldn't send that fast, and may itself have been late: try a slower route"
+        return Finding(INCONCLUSIVE, why)
     if any(stage["goodput"] < _LEAST_GOODPUT * capacity for stage in heavy):
         return Finding(
             FAILED, "under overload, less than half of its capacity was answered in time"

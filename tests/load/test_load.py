@@ -218,4 +218,5 @@ def test_overload_fails_a_bare_app_and_passes_a_protected_one(
     [result] = json.loads(out)["scenarios"]
     assert (code, result["outcome"]) == ((0, "held") if guarded else (1, "failed")), result
     assert (20 < result["capacity"] <= 40, "3 times" in progress) == (True, True)
+    assert result["goodput"] < 44  # Its handler can't serve over 40 a second.
     assert "Peak memory" in (tmp_path / "a.svg").read_text()
