@@ -29,7 +29,7 @@ _WEBSOCKET_MARGIN = 2**20  # so that a message just over our cap gets our answer
 def main() -> None:
     options = _parser().parse_args()
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
-        sys.exit(f"limits-demo needs {', '.join(missing)}: pip install 'limits-middleware[demo]'")
+        sys.exit(f"limits-demo needs {', '.join(missing)}. In a checkout: pip install '.[demo]'")
     try:
         (_back_up if options.backup is not None else _serve_stdio if options.stdio else _serve)(
             options

@@ -154,7 +154,9 @@ def _load_embedder(model: str) -> "Meaning":
     try:
         from demo_app.operations.meaning import Meaning
     except ImportError as error:
-        raise StartupError("--embedder needs: pip install 'limits-middleware[embed]'") from error
+        raise StartupError(
+            "--embedder needs an extra. In a checkout: pip install '.[embed]'"
+        ) from error
     try:
         return Meaning(model)
     except Exception as error:  # each of the three libraries has errors of its own

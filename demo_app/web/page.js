@@ -26,7 +26,7 @@ const CHARTS = {
   admitted: ["Admitted", "good", (n) => `${Math.round(n)} a second`],
   waiting: ["Waiting", "note", (n) => `${n}`],
   refused: ["Refused", "bad", (n) => `${Math.round(n)} a second`],
-  memory: ["Memory", "", (n) => roughly(n)],
+  memory: ["System memory", "", (n) => roughly(n)],
 };
 let limits = new Map(), clampNames = new Map(), samples = [];
 const latest = { send: 0, refresh: 0 };  // so that a late answer doesn't replace a newer one
@@ -136,7 +136,8 @@ function asItem({ content, id, stored_at, expires_at }, onForgotten) {
 }
 
 function asMemories({ memories, omitted, next_offset, query_truncated }, body) {
-  const offset = body.offset ?? 0, page = (at) => send("recall", { ...body, offset: at });
+  const offset = body.offset ?? 0;
+  const page = (at) => send("recall", { ...body, offset: at }).then(() => $("answer").focus());  // Its button has gone.
   let forgotten = 0;  // Each moves the later ones up.
   const items = [...memories, ...omitted.map((id) => ({ id }))].map((memory) => asItem(memory, () => forgotten++));
   const mostWords = limits.get("MAX_QUERY_TERMS")?.value;

@@ -29,7 +29,7 @@ def print_json(document: object) -> None:
 
 def require_extra(extra: str, *modules: str) -> None:
     if any(find_spec(module) is None for module in modules):
-        raise UsageError(f"this needs: pip install 'limits-middleware[{extra}]'")
+        raise UsageError(f"this needs an extra. In a checkout: pip install '.[{extra}]'")
 
 
 def load_app(target: str) -> Any:

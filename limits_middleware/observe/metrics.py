@@ -21,7 +21,7 @@ try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
     from prometheus_client.multiprocess import mark_process_dead
 except ImportError as error:
-    raise ImportError("metrics need: pip install 'limits-middleware[metrics]'") from error
+    raise ImportError("metrics need an extra. In a checkout: pip install '.[metrics]'") from error
 
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.observe.gauges import GAUGES, LEVELS, ROUTE_GAUGES, ByRoute

@@ -120,6 +120,7 @@ def test_workspaces_pages_long_facts_and_forgetting(page, server):
     expect(answer).to_contain_text("Forgotten.")
     answer.get_by_role("button", name="Next page").click()
     expect(answer.get_by_role("listitem")).to_contain_text(["kumquat 10", "This one is long."])
+    expect(answer).to_be_focused()
     answer.get_by_role("button", name="Read it").click()
     expect(answer).to_contain_text(long)
     listed = httpx.post(f"{server.url}/list_memories", json={"workspace": "fruit"}).json()
@@ -136,7 +137,9 @@ def test_a_cut_is_told_and_counted_and_the_table_has_a_filter(page):
 
 
 def test_the_charts_move(page, server):
-    expect(page.locator("#chart-memory")).to_contain_text(re.compile(r"Memory: [\d.,]+ [MG]iB"))
+    expect(page.locator("#chart-memory")).to_contain_text(
+        re.compile(r"System memory: [\d.,]+ [MG]iB")
+    )
     with httpx.Client(base_url=server.url) as http:
         for query in ["a", 5 * [[]]] * 10:
             http.post("/recall", json={"query": query})

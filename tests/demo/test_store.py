@@ -283,7 +283,7 @@ def test_other_reasons_not_to_start(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in fails_to_start(db, port=taken.getsockname()[1])
     assert "is not a directory" in fails_to_start(db, "--ingest-root", tmp_path / "missing")
-    assert "limits-middleware[demo]" in fails_to_start(db, code="sys.modules['mcp'] = None")
+    assert "pip install '.[demo]'" in fails_to_start(db, code="sys.modules['mcp'] = None")
     assert "--token" in fails_to_start(db, "--token", " ")
     assert "--allow-host" in fails_to_start(db, "--allow-host", "*")
     assert "there is no store" in fails_to_start(db, "--backup", tmp_path / "copy")

@@ -8,7 +8,9 @@ try:
     import valkey
     from valkey.exceptions import NoPermissionError, ValkeyError
 except ImportError as error:
-    raise ImportError("quota_store needs: pip install 'limits-middleware[quota]'") from error
+    raise ImportError(
+        "quota_store needs an extra. In a checkout: pip install '.[quota]'"
+    ) from error
 
 from limits_middleware.capacity.quotas.counts import RESET, Change, Count, digest_of
 from limits_middleware.rules.errors import PolicyError
