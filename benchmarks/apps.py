@@ -7,12 +7,20 @@ and no validation error echoes its input. SETTINGS has more of our settings, as 
 import asyncio
 import json
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule, aread_batches, limits
+from limits_middleware import (
+    LimitsMiddleware,
+    Policy,
+    RoutePolicy,
+    Rule,
+    aread_batches,
+    limits,
+    protect,
+)
 
 MAX_BODY = int(limits.MAX_COMPILE_BODY_BYTES)
 CONTENT, MEDIA, ITEMS = map(
@@ -121,6 +129,7 @@ def build_switching() -> ASGIApp:
     apps: dict[bytes, ASGIApp] = {
         b"starlette": RequestBodyLimitMiddleware(app, MAX_BODY),
         b"ours": LimitsMiddleware(app, Policy([COMPILE])),
+        b"protect": protect(cast(Any, on_fastapi()), Policy([COMPILE])),
     }
 
     async def switching(scope: Scope, receive: Receive, send: Send) -> None:

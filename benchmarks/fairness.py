@@ -198,9 +198,9 @@ def main() -> None:
         "The other client",
         "Served",
         "p99, ms",
-        "Bare app's",
+        "Bare app's p99",
         "RSS growth, MiB",
-        "Bare app's",
+        "Bare app's growth",
     ]
     table("A polite client's requests of 2 MiB and 100 B", header, rows)
     rows = []
@@ -213,7 +213,11 @@ def main() -> None:
             rows.append([name, *asyncio.run(shares(server, one, other))])
     table(
         "Two busy clients",
-        ["Their requests", "Ratio of their byte-seconds", "The third is served in, s"],
+        [
+            "Their requests",
+            "Ratio of the memory that each got",
+            "The third is served in, s",
+        ],
         rows,
     )
     table("Crowds", ["", "In process"], asyncio.run(crowds()))

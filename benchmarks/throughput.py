@@ -11,7 +11,12 @@ BODY = b'{"fragments":[%b]}' % b",".join([b'{"content":"%b"}' % (b"x" * 493)] * 
 REQUEST = b"POST /compile?GUARD HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
 REQUEST += b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
 CONNECTIONS, ROUNDS, SECONDS = 32, 120, 0.1
-GUARDS = {b"none": "No guard", b"starlette": "Starlette's limiter", b"ours": "Ours"}
+GUARDS = {
+    b"none": "No guard",
+    b"starlette": "Starlette's limiter",
+    b"ours": "`LimitsMiddleware`",
+    b"protect": "`protect(app)`",
+}
 
 
 def rate(port: int, guard: bytes) -> float:
