@@ -29,3 +29,8 @@ def play(run):
         run(with_tasks)
 
     return play
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on each test's name, and gzip writes the time into its bytes."""
+    return argname if isinstance(val, bytes) and not val.isascii() else None
