@@ -50,12 +50,12 @@ class Endpoints:
         return endpoint
 
     def guessed(self, name: str) -> Endpoint:
+        if name not in self.by_name and self._guessed_below[_parent(name)] >= _MOST_SIBLINGS:
+            name = f"{_parent(name)}/{{other}}"  # A client chose its parent, so it counts too.
         if name in self.by_name:
             return self.by_name[name]
         if not name or self._guessed >= _MOST_GUESSED:
             return self.named(OTHERS)
-        if self._guessed_below[_parent(name)] >= _MOST_SIBLINGS:
-            return self.named(f"{_parent(name)}/{{other}}")
         self._guessed_below[_parent(name)] += 1
         self._guessed += 1
         endpoint = self.named(name)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from functools import partial
+from itertools import product
 
 import anyio
 import pytest
@@ -217,6 +218,18 @@ def test_each_route_is_named_without_its_ids_and_a_client_cannot_add_names_witho
     assert {"GET /users/{p2}", "GET /posts/{other}", "*"} < names
     assert len(names) < 1010
     assert not any("missing" in name for name in names)
+
+
+def test_many_missing_paths_at_once_leave_no_name_behind():
+    async def handler(simulation, scope):
+        await asyncio.sleep(0.1)
+        return 404
+
+    simulation = Simulation(handler)
+    for first, second in product("abcdefghi", repeat=2):
+        simulation.at(0, simulation.ask, path=f"/missing/{first}{second}")
+    limits = next(m for m in simulation.run().registry.collect() if m.name.endswith("ncy_limit"))
+    assert not [sample for sample in limits.samples if "missing" in sample.labels["route"]]
 
 
 def test_in_real_time_the_log_names_the_thread_pool(play, caplog):
