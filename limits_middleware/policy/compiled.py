@@ -7,7 +7,7 @@ from typing import Any
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Dialect
 from limits_middleware.policy.matching import Match, Router
-from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.route import RoutePolicy, shown_name
 from limits_middleware.policy.settings import resolve_settings
 from limits_middleware.refusal import format_amount, name_of
 from limits_middleware.rules.amounts import AUTO, UNLIMITED
@@ -60,8 +60,7 @@ class Route:
     @property
     def brief(self) -> str:
         """Its name for a line of the log: of a list of matches, only the first."""
-        first, *others = self.name.split(" | ")
-        name = f"{first} | ..." if others else first
+        name = shown_name(self.name, longest=0)
         return f"{name} (plan {self.settings.plan})" if self.settings.plan else name
 
 

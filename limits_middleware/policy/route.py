@@ -18,10 +18,10 @@ RULE_GROUPS = ("fields", "query", "tools", "methods")
 _LONGEST_SHOWN = 120  # characters
 
 
-def shown_name(name: str) -> str:
+def shown_name(name: str, longest: int = _LONGEST_SHOWN) -> str:
     """A route's name for a table or a label. Of a long list of matches, only the first is shown."""
     first, _, others = name.partition(" | ")
-    return f"{first} | ..." if others and len(name) > _LONGEST_SHOWN else name
+    return f"{first} | ..." if others and len(name) > longest else name
 
 
 def _unknown_key(key: object) -> PolicyError:
