@@ -13,7 +13,7 @@ import valkey
 from prometheus_client import CollectorRegistry
 
 from benchmarks.clients import GREEDY, ask, request
-from benchmarks.redis_server import PASSWORD, PROGRAM, StoreServer
+from benchmarks.redis_server import PASSWORD
 from benchmarks.servers import asgi, running
 from limits_middleware import (
     LimitsMiddleware,
@@ -28,14 +28,6 @@ from tests.support.harness import Spy, call, converse, route, split
 
 # The tests share their machine, so they give the store longer than a service would.
 PATIENT = {"QUOTA_STORE_TIMEOUT": 2000}
-
-
-@pytest.fixture
-def store():
-    if PROGRAM is None:
-        pytest.skip("it needs redis-server or valkey-server on the PATH")
-    with StoreServer() as server:
-        yield server
 
 
 @pytest.fixture(params=["in process", "in a store"])

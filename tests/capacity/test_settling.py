@@ -16,21 +16,13 @@ import httpx
 import pytest
 import valkey
 
-from benchmarks.redis_server import PASSWORD, PROGRAM, StoreServer
+from benchmarks.redis_server import PASSWORD, StoreServer
 from benchmarks.servers import asgi, free_port, running
 from limits_middleware import LimitsMiddleware, Policy, PolicyError, RoutePolicy, Rule, machine
 from tests.support.guarded import until
 from tests.support.harness import COMMAND, Spy, call, converse
 
 ME, PATIENT = "127.0.0.1", {"QUOTA_STORE_TIMEOUT": 2000}
-
-
-@pytest.fixture
-def store():
-    if PROGRAM is None:
-        pytest.skip("it needs redis-server or valkey-server on the PATH")
-    with StoreServer() as server:
-        yield server
 
 
 @pytest.fixture
