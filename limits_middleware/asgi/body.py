@@ -61,7 +61,8 @@ class Body:
         """What passes goes into ``buffer``, if there is one."""
         route, scope = self.ticket.route, self.scope
         self.headers, self._deadline = BodyHeaders.read(scope["headers"]), Deadline(route)
-        inspection = Inspection(route.plan, self.headers, scope.get("query_string", b""))
+        query, budget = scope.get("query_string", b""), self.ticket.gate.process.budget
+        inspection = Inspection(route.plan, self.headers, query, budget=budget)
         self.intake = Intake(inspection, self.ticket.lease, self.buffer)
         return self.intake
 

@@ -9,9 +9,12 @@ from weakref import WeakSet
 from starlette.types import Scope
 
 from limits_middleware import machine
+from limits_middleware.apps.layers import innermost
+from limits_middleware.apps.naming import guessed_name
 from limits_middleware.asgi.clients import address_of, is_behind_untrusted_proxy
 from limits_middleware.asgi.hooks import Hooks
 from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.asgi.view import AppView
 from limits_middleware.capacity.capacity import Capacity
 from limits_middleware.capacity.endpoints import Endpoint
 from limits_middleware.capacity.lease import Lease
@@ -19,8 +22,6 @@ from limits_middleware.capacity.memory import Memory, unreadable
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.capacity.quotas.keeper import CountKeeper
 from limits_middleware.capacity.regulator import Regulator
-from limits_middleware.frameworks.layers import PathReader, innermost
-from limits_middleware.frameworks.naming import RouteNames, guessed_name
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
@@ -48,18 +49,16 @@ class Gate:
         # A dry run takes nothing from others: it has some memory of its own, and never waits.
         dry = replace(self.process, budget=int(self.process.budget * _DRY_RUN_SHARE), max_spool=0)
         self.dry_run_capacity = Capacity(dry, 0)
-        self._paths, self.hooks = PathReader(app), None
+        self.view = app if isinstance(app, AppView) else AppView(app)
+        observer.log.is_silent = self.view.is_silent
+        self.hooks = None
         if policy_for is not None or self.process.client != "address":
-            solve = getattr(app, "solve_dependencies", None)
-            self.hooks = Hooks(self.process.client, policy_for, observer, solve)
+            self.hooks = Hooks(self.process.client, policy_for, observer, self.view)
         self.plans: WeakSet[Policy] | None = None if policy_for is None else WeakSet()
         """Those that ``policy_for`` has given so far."""
         self.counts = CountKeeper(
             self.process.quota_store, _name_among_others(app), self.limits, observer.store_changed
         )
-        self.names = RouteNames(app)
-        # protect() replaces these two, with functions that ask the app's router.
-        self.find_route, self.name_of = self._find_route, self._name_of
         self.regulator = Regulator(self.capacity, observer.limited)
         self.memory = self.capacity.memory = self._measure_memory()
         self.endpoint_at: dict[tuple[str, str], Endpoint] = {}
@@ -87,7 +86,7 @@ class Gate:
     def open(self, scope: Scope, policy: Policy, client: ClientKey) -> Ticket:
         if type(scope["headers"]) is not list:
             scope["headers"] = _listed(scope["headers"])
-        route = self.find_route(policy, scope["method"] if scope["type"] == "http" else "WS", scope)
+        route = self.view.find_route(policy, scope)
         if route.enforced:
             lease = Lease(self.capacity, client, route.settings.max_wait, route.settings.weight)
         else:
@@ -101,37 +100,18 @@ class Gate:
                 " one client. Give its address to uvicorn's --forwarded-allow-ips, or the like."
             )
 
-    def _find_route(self, policy: Policy, method: str, scope: Scope) -> Route:
-        router = policy.compiled.router
-        if not (self._paths.has_own_root or scope.get("root_path")):
-            return router.literal.get((method, scope["path"])) or router.find(method, scope["path"])
-        # Of a path's readings, the first with rules counts; else the first with a route.
-        paths = self._paths.readings(scope["path"], scope.get("root_path") or "")
-        routes = [router.find(method, path) for path in paths]
-        return max(routes, key=lambda route: (route.has_rules, bool(route.matches)))
-
     def find_endpoint(self, scope: Scope, route: Route) -> Endpoint:
         key = scope["method"], scope["path"]
-        if name := self.name_of(scope):
+        if name := self.view.name_of(scope):
             endpoint = self.capacity.endpoints.named(name)
         else:
-            name = guessed_name(key[0], self.path_of(scope), route.matches)
+            name = guessed_name(key[0], self.view.path_of(scope), route.matches)
             endpoint = self.capacity.endpoints.guessed(name)
         if endpoint.is_established and len(key[0]) + len(key[1]) <= _LONGEST_KEPT_PATH:
             if len(self.endpoint_at) >= _MOST_KEPT_PATHS:
                 self.endpoint_at.clear()
             self.endpoint_at[key] = endpoint
         return endpoint
-
-    def _name_of(self, scope: Scope) -> str:
-        """The name of the app's own route for a request. It is empty if the app shows none."""
-        return self.names.of_the_app(scope.get("method", "WS"), self.path_of(scope))
-
-    def path_of(self, scope: Scope) -> str:
-        """The request's path, as the app's router most likely reads it."""
-        if not self._paths.has_own_root and not scope.get("root_path"):
-            return str(scope["path"])
-        return self._paths.readings(scope["path"], scope.get("root_path") or "")[0]
 
 
 def _listed(headers: Any) -> list[tuple[bytes, bytes]]:

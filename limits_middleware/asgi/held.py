@@ -32,6 +32,27 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
             await (body.intake or body.buffer).close()
 
 
+async def receive_first(
+    app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Call the app once the whole body is here, judged by nothing but its size and its speed."""
+    ticket.route = ticket.route.for_bytes_only()
+    body = HeldBody(ticket, scope, receive)
+    try:
+        ticket.verdict = await body.read()
+        if ticket.verdict.refusal is None:
+            await app(scope, body.replay, send)
+        else:
+            ticket.report(scope)
+            await body.refuse(ticket.verdict.refusal, send)
+    except ClientLeft:
+        ticket.has_left = True
+    finally:
+        if body.intake is not None:
+            await body.intake.close()
+        ticket.end()
+
+
 class HeldBody(Body):
     _last: Message | None = None
     """The body's last message, which stays here in case the app cancels its ``receive()``."""
@@ -56,7 +77,10 @@ class HeldBody(Body):
     async def _ends_next(self, arrivals: list[Arrival]) -> bool:
         """Whether the body ends after its first message. Some servers send the end by itself."""
         lease, deadline = self.ticket.lease, Deadline(self.ticket.route)
-        data = deadline.count(*arrivals[0]).get("body", b"")
+        try:
+            data = deadline.count(*arrivals[0]).get("body", b"")
+        except LimitExceeded:
+            return False  # The full reading comes to the same refusal, and knows how to send it.
         if not lease.try_take(lease.capacity.small_bodies, len(data)):
             return False
         arrivals.append(await within(deadline.seconds, self.receive))

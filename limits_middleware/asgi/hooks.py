@@ -1,20 +1,17 @@
 """Asking the app who a request is from, and which plan it is on."""
 
-from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from inspect import isawaitable, iscoroutinefunction
-from typing import Any, TypeAlias
+from typing import Any
 
 from starlette.types import Scope
 
 from limits_middleware.asgi.clients import address_of, header_of, key_of
+from limits_middleware.asgi.view import AppView
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.observe.observer import Observer
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.settings import is_dependency
-
-Solve: TypeAlias = Callable[[Scope, Mapping[str, Any], Observer], Awaitable[dict[str, Any]]]
-"""Gives the results of FastAPI dependencies by their names, leaving out those that failed."""
 
 _NAMES = {"client": "the client function", "policy_for": "policy_for"}
 _SECOND_LOOKS = 100  # requests
@@ -23,14 +20,12 @@ _SECOND_LOOKS = 100  # requests
 class Hooks:
     """``client`` and ``policy_for``. Whatever they raise, the request goes on without them."""
 
-    def __init__(
-        self, client: Any, policy_for: Any, observer: Observer, solve: Solve | None
-    ) -> None:
-        self._observer, self._solve, self._second_looks = observer, solve, _SECOND_LOOKS
+    def __init__(self, client: Any, policy_for: Any, observer: Observer, view: AppView) -> None:
+        self._observer, self._view, self._second_looks = observer, view, _SECOND_LOOKS
         given = {"client": client, "policy_for": policy_for}
         self._functions = {name: hook for name, hook in given.items() if callable(hook)}
         self._dependencies = {name: hook for name, hook in given.items() if is_dependency(hook)}
-        if self._dependencies and solve is None:
+        if self._dependencies and not view.runs_dependencies:
             raise TypeError(
                 f"{next(iter(self._dependencies))}=Depends(...) needs protect(app)."
                 " LimitsMiddleware takes a function of the scope."
@@ -39,10 +34,8 @@ class Hooks:
         self._header = client.removeprefix("header:").encode() if is_header else None
 
     async def ask(self, scope: Scope) -> tuple[Policy | None, ClientKey]:
-        answers: dict[str, Any] = {}
-        if self._dependencies and self._solve is not None:
-            answers = await self._solve(scope, self._dependencies, self._observer)
-        elif self._header is not None and not self._functions:
+        answers = self._view.answers(scope)
+        if self._header is not None and not (self._functions or self._dependencies):
             return None, key_of(header_of(scope, self._header)) or address_of(scope)
         if self._header is not None:
             answers["client"] = header_of(scope, self._header)

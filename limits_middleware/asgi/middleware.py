@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from limits_middleware.apps.mismatches import mismatches
 from limits_middleware.asgi.body import ClientLeft
 from limits_middleware.asgi.clients import address_of, key_of
 from limits_middleware.asgi.gate import Gate
@@ -17,7 +18,6 @@ from limits_middleware.asgi.held import hold
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.websocket import converse
 from limits_middleware.capacity.pool import ClientKey
-from limits_middleware.frameworks.mismatches import mismatches
 from limits_middleware.learn.recording import Recording
 from limits_middleware.loops import in_a_task, lacks_a_task
 from limits_middleware.observe.observer import Observer

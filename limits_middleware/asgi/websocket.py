@@ -73,7 +73,9 @@ class _Incoming:
         self._body, self._read = Buffer(lease, spool_after=UNLIMITED), bytearray()
         if route.enforced:
             self._message = {**self._message, self._key: None}
-        inspection = Inspection(route.plan, BodyHeaders(len(data)))
+        inspection = Inspection(
+            route.plan, BodyHeaders(len(data)), budget=self._ticket.gate.process.budget
+        )
         self._intake = Intake(inspection, lease, self._body if route.enforced else None)
         self._intake.feed(data, last=True)
         return self._intake

@@ -6,7 +6,7 @@ from textwrap import fill
 
 from limits_middleware.cli.common import OK, REFUSED, print_json
 from limits_middleware.cli.sources import read_source
-from limits_middleware.frameworks.protect import protection_of
+from limits_middleware.fastapi.routes import protection_of
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas import audit
 from limits_middleware.policy.schemas.derive import tool_inputs

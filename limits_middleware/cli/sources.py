@@ -6,13 +6,13 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from limits_middleware.apps.django import django_routes
+from limits_middleware.apps.layers import layers
+from limits_middleware.apps.routes import served_by
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import UsageError, load_app, require_extra
-from limits_middleware.frameworks.django import django_routes
-from limits_middleware.frameworks.layers import layers
-from limits_middleware.frameworks.operations import operations_of
-from limits_middleware.frameworks.protect import protection_of
-from limits_middleware.frameworks.routes import served_by
+from limits_middleware.fastapi.parameters import operations_of
+from limits_middleware.fastapi.routes import protection_of
 from limits_middleware.learn import folder
 from limits_middleware.learn.operations import operations_in
 from limits_middleware.learn.recording import Recording
@@ -78,7 +78,8 @@ def policy_of_app(name: str) -> Policy:
     with redirect_stdout(sys.stderr):
         for app in layers(load_app(name)):
             if protection := protection_of(app):
-                return protection.in_force(protection.own)
+                in_force: Policy = protection.in_force(protection.policy)
+                return in_force
             if isinstance(app, LimitsMiddleware):
                 return app.policy
             for added in getattr(app, "user_middleware", ()):

@@ -9,8 +9,7 @@ from limits_middleware.learn.tree import Field, RouteSizes
 from limits_middleware.limits.limit import KIB
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.route import RoutePolicy
-from limits_middleware.policy.schemas.bounds import Bounds
-from limits_middleware.policy.schemas.declared import Declared
+from limits_middleware.policy.schemas.places import Place
 from limits_middleware.policy.schemas.stating import flat_name, rules_for
 from limits_middleware.refusal import format_amount
 from limits_middleware.rules.amounts import UNLIMITED
@@ -228,17 +227,15 @@ class _Route:
             self._comment("", setting, f"any other field: {seen.described(OPTIONS[setting].unit)}")
 
     def _rules(self, group: str, tree: Field) -> dict[str, Rule]:
-        return rules_for(*self._as_schema(group, tree, ()))
+        return rules_for(self._as_place(group, tree, ()))
 
-    def _as_schema(self, group: str, tree: Field, path: Path) -> tuple[Bounds, Declared]:
+    def _as_place(self, group: str, tree: Field, path: Path) -> Place:
         """The shapes that were seen, which the rules must let through, and the caps."""
         inner: dict[str | Wildcard, Field | None] = {Wildcard.ITEM: tree.item}
         # `*` would also match the named keys, so it is only for an object that has none.
         inner.update(tree.keys.items() or [(Wildcard.KEY, tree.other)])
-        below = {
-            s: self._as_schema(group, f, (*path, s)) for s, f in inner.items() if f is not None
-        }
-        declared = Declared(below={step: found[1] for step, found in below.items()})
+        below = {s: self._as_place(group, f, (*path, s)) for s, f in inner.items() if f is not None}
+        found = Place(path, dict.fromkeys(tree.sizes, UNLIMITED), below=below)
         place, containers = format_path(path), map(tree.sizes.get, ("array", "object"))
         measures = {"string": tree.sizes.get("string"), "container": _joined(containers)}
         for option, overall in _OVERALL.items():
@@ -249,12 +246,9 @@ class _Route:
                 if is_fixed and 2 * seen.size <= self._bound[overall] <= _SMALLEST_CAP:
                     continue
                 if _needs_a_rule(seen, self._bound[overall]):
-                    declared.options[option] = self._cap(group, option, path, seen)
+                    found.options[option] = self._cap(group, option, path, seen)
                     self._comment(group, place, seen.described(OPTIONS[option].unit))
-        of = {step: found[0] for step, found in below.items()}
-        named = {step: found for step, found in of.items() if isinstance(step, str)}
-        sizes = dict.fromkeys(tree.sizes, UNLIMITED)
-        return Bounds(sizes, of.get(Wildcard.ITEM), named, of.get(Wildcard.KEY)), declared
+        return found
 
     def _query(self, tree: Field) -> dict[str, Rule]:
         """``*`` also matches the named parameters, so it is as large as the largest of them."""

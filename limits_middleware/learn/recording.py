@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from anyio import to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.frameworks.naming import guessed_name
+from limits_middleware.apps.naming import guessed_name
 from limits_middleware.learn.measuring import Sample
 from limits_middleware.learn.recorder import Recorder
 from limits_middleware.learn.tree import RECURRENCE
@@ -37,7 +37,7 @@ class Recording:
                 folder,
                 gate.limits.RECORD_MEMORY,
                 gate.limits.MAX_RECORDED_PATHS,
-                lambda: [name for name in gate.names.known if not name.startswith("WS ")],
+                lambda: [name for name in gate.view.names.known if not name.startswith("WS ")],
                 lambda: gate.observer.hook_failed("recording"),
                 lambda line: gate.observer.log.write(("recording",), line),
             )
@@ -49,7 +49,7 @@ class Recording:
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "http":
             ticket: Ticket = scope["limits"]
-            route = self._gate.name_of(scope) or self._recurring(scope, ticket)
+            route = self._gate.view.name_of(scope) or self._recurring(scope, ticket)
             size = ticket.verdict.size if ticket.route.holds else _most_declared(scope)
             if route and self.recorder.wants(route, size):
                 return _Copy(self.recorder, route, ticket, scope, receive, send).run(self.app)
@@ -64,7 +64,7 @@ class Recording:
 
     def _recurring(self, scope: Scope, ticket: "Ticket") -> str:
         """A route that the app doesn't show is like a key: it counts once it has recurred."""
-        name = guessed_name(scope["method"], self._gate.path_of(scope), ticket.route.matches)
+        name = guessed_name(scope["method"], self._gate.view.path_of(scope), ticket.route.matches)
         times = self._times_seen[name] = self._times_seen.pop(name, 0) + 1
         if len(self._times_seen) > _MOST_STRANGERS:
             del self._times_seen[next(iter(self._times_seen))]

@@ -1,6 +1,16 @@
 """The library's own entries in the constant table."""
 
-from limits_middleware.limits.limit import GIB, KIB, MIB, cut, dropped, refused, setting, split
+from limits_middleware.limits.limit import (
+    GIB,
+    KIB,
+    MIB,
+    UNLIMITED,
+    cut,
+    dropped,
+    refused,
+    setting,
+    split,
+)
 
 # fmt: off
 
@@ -9,8 +19,8 @@ DEFAULT_MAX_BODY = refused("DEFAULT_MAX_BODY", 10 * MIB, "bytes",
     "A body, on the wire and inflated; one WebSocket message.", "Send less in one request.")
 DEFAULT_MAX_DEPTH = refused("DEFAULT_MAX_DEPTH", 128, "levels",
     "JSON nesting; parsers recurse on it.", "Flatten it.")
-DEFAULT_MAX_VALUES = refused("DEFAULT_MAX_VALUES", 1_000_000, "items",
-    "Scalars and containers in a document; tiny ones cost most to parse.",
+DEFAULT_MAX_VALUES = refused("DEFAULT_MAX_VALUES", UNLIMITED, "items",
+    "Scalars and containers in a document. It is off, since the budget decides what can be parsed.",
     "Send less in one request.")
 DEFAULT_MAX_NUMBER_CHARS = refused("DEFAULT_MAX_NUMBER_CHARS", 1_000, "chars",
     "One number as written; converting it takes quadratic time.", "Use fewer digits.")
@@ -18,8 +28,8 @@ DEFAULT_MAX_KEY_BYTES = refused("DEFAULT_MAX_KEY_BYTES", 64 * KIB, "bytes",
     "An object's key or a form field's name.", "Use a shorter key.")
 DEFAULT_MAX_LINE = refused("DEFAULT_MAX_LINE", 8 * MIB, "bytes",
     "One line of JSON Lines, without its line end.", "Split the record.")
-DEFAULT_MAX_PARTS = refused("DEFAULT_MAX_PARTS", 1_000, "items",
-    "Fields and files in a form.", "Send fewer in one request.")
+DEFAULT_MAX_PARTS = refused("DEFAULT_MAX_PARTS", 50_000, "items",
+    "Fields and files in a form; each takes time to read.", "Send fewer in one request.")
 MAX_PART_HEADER_BYTES = refused("MAX_PART_HEADER_BYTES", 8 * KIB, "bytes",
     "The headers of one multipart part.", "Use a shorter field or file name.")
 DEFAULT_MAX_BATCH = refused("DEFAULT_MAX_BATCH", 10_000, "items",
@@ -50,11 +60,9 @@ MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may t
 MAX_DRAIN_IDLE_SECONDS = cut("MAX_DRAIN_IDLE_SECONDS", 1, "seconds", "The silence that ends it.")
 
 # What protect() adds.
-PROTECT_MAX_KEY_BYTES = refused("PROTECT_MAX_KEY_BYTES", KIB, "bytes",
-    "A key, under `protect`; each validation error copies the keys above it.", "Use a shorter key.")
-MAX_UNION_TRIES = refused("MAX_UNION_TRIES", 256, "tries",
-    "How often a recursive union with no discriminator may validate one value, under `protect`.",
-    "Nest it less deeply.")
+MAX_VALIDATION_STEPS = refused("MAX_VALIDATION_STEPS", 40_000_000, "steps",
+    "The work that unions without a discriminator may cause, under `protect`: a second of CPU.",
+    "Nest it less deeply, or send less in one request.")
 MAX_VALIDATION_ERRORS = cut("MAX_VALIDATION_ERRORS", 10, "items",
     "The validation errors in a reply that would otherwise be large, under `protect`.")
 

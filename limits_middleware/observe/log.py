@@ -10,6 +10,8 @@ _WINDOW_SECONDS = 60
 
 
 class Log:
+    is_silent = False
+
     def __init__(self) -> None:
         self._windows: dict[tuple[str, ...], tuple[float, int]] = {}
 
@@ -26,5 +28,5 @@ class Log:
         self._windows[kind] = start, count + 1
         if count + 1 == _LINES_PER_WINDOW:
             line += " [no more of these are logged this minute]"
-        if count < _LINES_PER_WINDOW:
+        if count < _LINES_PER_WINDOW and not self.is_silent:
             logger.log(logging.ERROR if error else logging.WARNING, "%s", line, exc_info=trace)

@@ -40,7 +40,8 @@ class Observer:
         self._unsettled: dict[str, float] = {}
 
     def started(self, capacity: Capacity) -> None:
-        _announce(capacity.settings.budget)
+        if not self.log.is_silent:
+            _announce(capacity.settings.budget)
         if self.metrics is not None:
             self.metrics.follow(capacity)
 

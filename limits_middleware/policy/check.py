@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlencode
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.matching import Router
 from limits_middleware.refusal import LimitExceeded, past
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.scan.formats import formats_for
 from limits_middleware.scan.headers import BodyHeaders
@@ -31,14 +32,20 @@ def find_route(router: Router[Route], request: str) -> tuple[Route, bytes]:
 
 
 def check(
-    route: Route, query: bytes, data: T, headers: Headers, tool: str | None, rpc_method: str | None
+    route: Route,
+    query: bytes,
+    data: T,
+    headers: Headers,
+    tool: str | None,
+    rpc_method: str | None,
+    budget: int = UNLIMITED,
 ) -> T:
     for keyword, group, name in (("tool", "tools", tool), ("rpc_method", "methods", rpc_method)):
         if name is not None and route.plan.format.rule_group != group:
             wanted = f"{keyword}= needs format {formats_for(group)[0]!r}"
             raise PolicyError(f"{wanted}, but route {route.name!r} has {route.settings.format!r}.")
     try:
-        checked = _check(route, query, data, headers, rpc_method if tool is None else tool)
+        checked = _check(route, query, data, headers, rpc_method if tool is None else tool, budget)
     except LimitExceeded as error:
         if route.enforced:
             raise
@@ -47,12 +54,14 @@ def check(
     return cast(T, checked) if route.enforced else data
 
 
-def _check(route: Route, query: bytes, data: object, headers: Headers, call: str | None) -> object:
+def _check(
+    route: Route, query: bytes, data: object, headers: Headers, call: str | None, budget: int
+) -> object:
     as_bytes = isinstance(data, bytes | bytearray | memoryview)
     body = bytes(cast(bytes, data)) if as_bytes else _serialise(route, data)
     pairs = headers.items() if isinstance(headers, Mapping) else headers
     described = BodyHeaders.read((_encoded(name), _encoded(value)) for name, value in pairs)
-    inspection = Inspection(route.plan, described._replace(length=len(body)), query, call)
+    inspection = Inspection(route.plan, described._replace(length=len(body)), query, call, budget)
     pieces, verdict = list(inspect_whole(inspection, [body])), inspection.verdict()
     if verdict.refusal is not None:
         raise LimitExceeded(verdict.refusal)

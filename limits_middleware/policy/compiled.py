@@ -25,7 +25,7 @@ from limits_middleware.rules.options import (
 from limits_middleware.rules.paths import Wildcard, parse_name, parse_path
 from limits_middleware.rules.quotas import Quota, resolve_quotas
 from limits_middleware.rules.rule import BoundRule, bind, options_of
-from limits_middleware.rules.table import Table
+from limits_middleware.rules.table import CONTAINERS, Table
 from limits_middleware.scan.formats import format_named, formats_for
 from limits_middleware.scan.plan import Plan
 
@@ -37,6 +37,7 @@ _BYTE_CAPS = ("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes", "ma
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Route:
+    given: RoutePolicy | None  # None is the default route
     name: str
     matches: tuple[Match, ...]
     plan: Plan
@@ -56,6 +57,11 @@ class Route:
     @property
     def has_rules(self) -> bool:
         return any(self.rules.values())
+
+    def for_bytes_only(self) -> "Route":
+        """The same route, for receiving a body without looking into it."""
+        plan = Plan(self.settings, format_named("raw"), Table(), Table(), None, self.plan.max_drain)
+        return replace(self, plan=plan, quotas=())
 
     @property
     def brief(self) -> str:
@@ -79,8 +85,13 @@ class CompiledPolicy:
 
 
 def compile_route(
-    given: RoutePolicy | None, inherited: Mapping[str, Any], names: LimitTable, max_drain: int
+    given: RoutePolicy | None,
+    inherited: Mapping[str, Any],
+    names: LimitTable,
+    max_drain: int,
+    container_cost: int | None = None,
 ) -> Route:
+    """``container_cost`` is for an app that builds a model of each object. It may be 0."""
     own = given.settings if given else {}
     settings = RouteSettings(**resolve_settings(ROUTE_SETTINGS, {**inherited, **own}, names))
     rules: dict[str, tuple[BoundRule, ...]] = {}
@@ -108,9 +119,10 @@ def compile_route(
     most_seats = min(settings.max_concurrent, settings.max_concurrent_per_client)
     has_seats = settings.mode == "enforce" and most_seats < UNLIMITED
     return Route(
+        given=given,
         name=given.name if given else DEFAULT_ROUTE,
         matches=tuple(map(Match.parse, given.matches if given else ())),
-        plan=_plan(settings, rules, max_drain),
+        plan=_plan(settings, rules, max_drain, container_cost),
         settings=settings,
         dialect=DIALECTS["problem" if callable(errors) else errors or format.dialect],
         rules=rules,
@@ -185,10 +197,15 @@ def _check_usable(settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, 
 
 
 def _plan(
-    settings: RouteSettings, rules: Mapping[str, tuple[BoundRule, ...]], max_drain: int
+    settings: RouteSettings,
+    rules: Mapping[str, tuple[BoundRule, ...]],
+    max_drain: int,
+    container_cost: int | None,
 ) -> Plan:
     format = format_named(settings.format)
     json, form, query = Table(settings), Table(settings, "max_part_bytes"), Table()
+    if container_cost is not None:
+        json.costs.append((CONTAINERS, container_cost))
     query.add_rules(None, rules.get("query", ()))
     (form if format.flat else json).add_rules(
         None, rules.get("fields", ()), json_in_strings=format.json_in_strings

@@ -1,12 +1,15 @@
 """Laying one policy's routes over another's."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from limits_middleware.policy.matching import Match
-from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.route import RoutePolicy, is_presets
 from limits_middleware.rules.errors import PolicyError
-from limits_middleware.rules.paths import Path, parse_name, parse_path
+from limits_middleware.rules.options import RULE_OPTIONS
+from limits_middleware.rules.paths import Path, format_path, parse_name, parse_path
 from limits_middleware.rules.rule import Rule, options_of
 from limits_middleware.scan.formats import format_named
 
@@ -77,9 +80,10 @@ def _lay(top: RoutePolicy, base: RoutePolicy, match: Sequence[str]) -> RoutePoli
         base = RoutePolicy(match, query=base.query)
         if "format" not in top.settings:
             settings.pop("format", None)
+    lay_fields = _side_by_side if top.is_preset and not base.is_preset else _rules
     return RoutePolicy(
         match,
-        fields=_rules(top.fields, base.fields, parse_name if flat else parse_path),
+        fields=lay_fields(top.fields, base.fields, parse_name if flat else parse_path),
         query=_rules(top.query, base.query, parse_name),
         tools=_by_name(top.tools, base.tools),
         methods=_by_name(top.methods, base.methods),
@@ -121,3 +125,40 @@ def _rules(
         beneath = options_of(rules[spelling]) if spelling in rules and options_of(rule) else {}
         rules[spelling] = Rule(**{**beneath, **options_of(rule)})
     return rules
+
+
+def _side_by_side(
+    top: Mapping[str, Rule], base: Mapping[str, Rule], parse: Callable[[str], Path]
+) -> dict[str, Rule]:
+    """A preset's rules replace nothing. Both rules for a path apply, so the tighter cap holds."""
+    by_path = {parse(text): rule for text, rule in top.items()}
+    rules = dict(top)
+    for text, rule in base.items():
+        path = parse(text)
+        replaced = _users_amounts(by_path.get(path, Rule()))
+        kept = replace(rule, **dict.fromkeys(replaced))
+        if text not in rules:
+            rules[text] = kept
+        elif not path:  # A preset has no rule for the whole body, so that one is the user's.
+            rules[text] = replace(kept, **options_of(rules[text]))
+        else:  # It needs another spelling, to be a rule of its own.
+            rules[
+                f"[{json.dumps(path[0])}]" if parse is parse_name else f"$.{format_path(path)}"
+            ] = kept
+    return rules
+
+
+def _users_amounts(rule: Rule) -> list[str]:
+    """In a rule on a preset's route: the amounts that a user has merged into it."""
+    amounts = (option for option in options_of(rule) if RULE_OPTIONS[option].unit)
+    return [option for option in amounts if not is_presets(getattr(rule, option))]
+
+
+def replaced_options(top: RoutePolicy, paths: Collection[Path], beneath: Rule) -> list[str]:
+    """The options of a rule at any of these paths that laying ``top`` over it replaces."""
+    replaced: list[str] = []
+    for text, rule in (*top.fields.items(), *top.query.items()):
+        if any(text.removeprefix("$.") == format_path(path) or (text,) == path for path in paths):
+            own = _users_amounts(rule) if top.is_preset else options_of(rule) or options_of(beneath)
+            replaced += own
+    return replaced

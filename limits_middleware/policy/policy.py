@@ -27,7 +27,7 @@ from limits_middleware.rules.options import (
     ProcessSettings,
 )
 from limits_middleware.rules.quotas import amounts_in
-from limits_middleware.rules.rule import options_of
+from limits_middleware.rules.rule import Rule, options_of
 
 T = TypeVar("T")
 
@@ -120,6 +120,18 @@ class Policy:
         """Rules from input schemas. ``tools`` is an MCPServer, its list of tools, or that JSON."""
         return cls(derive.from_mcp_tools(tools, match).routes, **settings)
 
+    def limits_with(self, route: RoutePolicy | None, rules: Iterable[Rule] = ()) -> LimitTable:
+        """For the library's own use: ``limits``, and any that an app's own rules bring along."""
+        routes = [route] if route else []
+        given = [
+            *_given(routes, {}),
+            *(item for rule in rules for item in options_of(rule).items()),
+        ]
+        if all(value is self.limits.get(value.name) for _, value in given if type(value) is Limit):
+            return self.limits
+        given += _given(self.routes, self.settings)
+        return LimitTable(self.given_limits, [(value, OPTIONS[key].unit) for key, value in given])
+
     def to_toml(self) -> str:
         """The text that ``from_toml`` reads back. Raises PolicyError if a setting is a function."""
         return writing.to_toml(self.routes, self.settings, self.given_limits)
@@ -151,7 +163,9 @@ class Policy:
         route, query = check.find_route(self.compiled.router, request)
         if strict and route is self.compiled.default:
             raise PolicyError(f"{request!r} matches no route of this policy.")
-        return check.check(route, query, data, headers, tool, rpc_method)
+        return check.check(
+            route, query, data, headers, tool, rpc_method, self.compiled.process.budget
+        )
 
     def inventory(self, *, whole_table: bool = False) -> list[dict[str, Any]]:
         """Each limit in force, as JSON-ready rows. ``whole_table`` adds the unused named limits."""

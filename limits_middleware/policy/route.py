@@ -24,6 +24,11 @@ def shown_name(name: str, longest: int = _LONGEST_SHOWN) -> str:
     return f"{first} | ..." if others and len(name) > longest else name
 
 
+def is_presets(amount: object) -> bool:
+    """Whether an amount on a preset's route is the preset's own, and not one that a user gave."""
+    return isinstance(amount, str) and amount.startswith("LLM_")
+
+
 def _unknown_key(key: object) -> PolicyError:
     if key in PROCESS_SETTINGS:
         return PolicyError(f"{key!r} is a setting of the whole policy, not of a route.")
@@ -83,9 +88,15 @@ class RoutePolicy:
             vars(self).update(tools=_by_name("tools", tools), methods=_by_name("methods", methods))
             vars(self).update(settings=settings)
 
-    def with_settings(self, settings: Mapping[str, Any]) -> "RoutePolicy":
-        vars(changed := copy(self)).update(settings=MappingProxyType(settings))
+    def changed(self, **members: Mapping[str, Any]) -> "RoutePolicy":
+        """A copy with other ``settings`` or ``fields``, which have been checked already."""
+        changed = copy(self)
+        vars(changed).update({name: MappingProxyType(given) for name, given in members.items()})
         return changed
+
+    @property
+    def is_preset(self) -> bool:
+        return bool(self.settings.get("optional"))
 
     @property
     def matches(self) -> tuple[str, ...]:

@@ -11,7 +11,12 @@ from limits_middleware.rules.errors import PolicyError, unknown
 from limits_middleware.rules.options import SETTINGS
 
 # The constant table once had these, and a saved file may name them.
-_RETIRED_LIMITS = {"PROTECT_MAX_VALUES": 100_000, "PROTECT_MAX_KEY_COPIES": "64 MiB"}
+_RETIRED_LIMITS = {
+    "PROTECT_MAX_VALUES": 100_000,
+    "PROTECT_MAX_KEY_COPIES": "64 MiB",
+    "PROTECT_MAX_KEY_BYTES": "1 KiB",
+    "MAX_UNION_TRIES": 256,
+}
 
 
 def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[str, Any]]:

@@ -7,16 +7,16 @@ tally where a scanner keeps the largest (or, for an aggregate, the running) meas
 """
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
 
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.options import OF_NUMBERS, TOTALS, RouteSettings
-from limits_middleware.rules.paths import Wildcard, parse_path
+from limits_middleware.rules.paths import Wildcard
 from limits_middleware.rules.rule import BoundRule
+from limits_middleware.rules.trie import Reached, Trie
 
 # The slots of every table. scan/json/c/scanner.h repeats these and the shapes.
 NO_CAP, VALUES, DEPTH, NUMBER, KEY, STRINGS, CONTAINERS, MEMBERS, WIDEST = range(9)
@@ -29,9 +29,6 @@ FREE = 0
 
 KEY_SHOWN = 72
 """A scanner reports this many bytes of a key: more than a pointer will show."""
-
-_Reached: TypeAlias = tuple[BoundRule, int]
-"""A rule, and how many steps of its path lead to a node."""
 
 _LONGEST_CHARACTER = 4  # in UTF-8
 _MAX_NODES = 100_000
@@ -153,8 +150,7 @@ class Table:
         self, name: str | None, rules: Sequence[BoundRule], *, json_in_strings: bool = False
     ) -> None:
         """With ``json_in_strings``, the root's members may be strings with their JSON inside."""
-        self._rules, self._prefix = rules, f"{name}: " if name else ""
-        self._built: dict[frozenset[tuple[int, int]], int] = {}
+        self._prefix = f"{name}: " if name else ""
         # The rules of a pool stand in for the one that has a default.
         having = [rule for rule in rules if "default" in rule.options]
         pooled = {rule.given.pool: rule.options["default"] for rule in having if rule.given.pool}
@@ -162,10 +158,10 @@ class Table:
             id(rule): rule.options.get("default", pooled.get(rule.given.pool or ""))
             for rule in rules
         }
-        root = self._build([(rule, 0) for rule in rules])
+        root = self._build(Trie(rules))
         if json_in_strings:
             node = self.nodes[root]
-            node.other_key = node.other_key or self._build([])
+            node.other_key = node.other_key or self._build(Trie([]))
             for index in (*node.keys.values(), node.other_key):
                 child = self.nodes[index]
                 own_cap = child.bytes_cap != self._any_string or child.chars_cap or child.totals
@@ -174,46 +170,33 @@ class Table:
                     child.shapes |= STRING
         self.roots[name] = root
 
-    def _build(self, reached: list[_Reached], depth: int = 0) -> int:
-        """Add the node that these rules share, and all below it."""
-        # Through a same_as, only a null gets a default: that object may just amend the first.
-        members = [rule for rule, steps in reached if steps == depth == len(rule.path) - 1]
-        if any(rule.given.same_as for rule, _ in reached):
-            reached = self._with_those_named(reached)
-            # The top two levels stay apart, since JSON in strings is only for the second.
-            has_defaults = any(steps == depth and "default" in r.options for r, steps in reached)
-            telling = ((id(r), steps) for r, steps in reached if not _only_names(r, steps))
-            state = frozenset((*telling, (-min(depth, 2), has_defaults)))
-            if self._built.setdefault(state, len(self.nodes)) < len(self.nodes):
-                return self._built[state]  # This is what makes a cycle of a recursive schema.
-        if len(self.nodes) >= _MAX_NODES:
-            raise PolicyError("these paths overlap in too many ways. Use fewer * steps.")
-        here = [rule for rule, steps in reached if len(rule.path) == steps]
-        below: dict[str | Wildcard, list[_Reached]] = {}
-        for rule, steps in reached:
-            if len(rule.path) > steps:
-                below.setdefault(rule.path[steps], []).append((rule, steps + 1))
-        node = self._measure(here, self._prefix)
-        node.shapes = node.described = _shapes(here, below)
-        self._add_defaults(node, members)
-        for rule, steps in below.get(Wildcard.KEY, ()):
-            for key in (rule.given.except_keys or ()) if steps == len(rule.path) else ():
-                below.setdefault(key, [])
-        self.nodes.append(node)
-        index = len(self.nodes) - 1
-        for step, matching in below.items():
-            if step is Wildcard.ITEM:
-                node.item = self._build(matching, depth + 1)
-            elif step is Wildcard.KEY:
-                node.other_key = self._build(matching, depth + 1)
-            else:
-                for_any = [
-                    (rule, steps)
-                    for rule, steps in below.get(Wildcard.KEY, ())
-                    if steps < len(rule.path) or step not in (rule.given.except_keys or ())
-                ]
-                node.keys[_encoded(step)] = self._build([*matching, *for_any], depth + 1)
-        return index
+    def _build(self, trie: Trie) -> int:
+        """Add a node for each set of rules that some path reaches. Returns the root's index."""
+        indexes: dict[object, int] = {}
+        pending: list[tuple[Node, Reached]] = []
+
+        def index_of(reached: Reached) -> int:
+            # Meeting a set again is what makes a cycle of a recursive schema.
+            if reached.key not in indexes:
+                if len(self.nodes) >= _MAX_NODES:
+                    raise PolicyError("these paths overlap in too many ways. Use fewer * steps.")
+                indexes[reached.key] = len(self.nodes)
+                self.nodes.append(self._measure(reached.rules, self._prefix))
+                pending.append((self.nodes[-1], reached))
+            return indexes[reached.key]
+
+        root = index_of(trie.start())
+        for node, reached in pending:  # The list grows as we go.
+            node.shapes = node.described = _shapes(reached)
+            self._add_defaults(node, reached.rules_of_members())
+            for step, below in trie.steps_from(reached).items():
+                if step is Wildcard.ITEM:
+                    node.item = index_of(below)
+                elif step is Wildcard.KEY:
+                    node.other_key = index_of(below)
+                else:
+                    node.keys[_encoded(step)] = index_of(below)
+        return root
 
     def _add_defaults(self, node: Node, members: list[BoundRule]) -> None:
         def keys(rules: Iterable[BoundRule]) -> tuple[bytes, ...]:
@@ -224,21 +207,6 @@ class Table:
             node.defaults += (Default(keys([rule, *pool]), rule.options["default"]),)
             node.kind_keys = keys(other for other in members if other.given.defaults_for)
             node.watched = True
-
-    def _with_those_named(self, reached: list[_Reached]) -> list[_Reached]:
-        """Add the rules that each ``same_as`` here stands for."""
-        found, seen = [*reached], {(id(rule), steps) for rule, steps in reached}
-        for rule, steps in found:  # It grows, since those may name others.
-            if rule.given.same_as is not None and len(rule.path) == steps:
-                path = parse_path(rule.given.same_as)
-                named = [other for other in self._rules if other.path[: len(path)] == path]
-                if all(other is rule for other in named):
-                    raise PolicyError(f"{rule.text!r}: same_as: no rule is at or below that path.")
-                for other in named:
-                    if (id(other), len(path)) not in seen:
-                        seen.add((id(other), len(path)))
-                        found.append((other, len(path)))
-        return found
 
     def _measure(self, rules: Sequence[BoundRule], prefix: str) -> Node:
         def slots(option: str) -> list[int]:
@@ -321,24 +289,17 @@ class Table:
         return len(self.caps) - 1
 
 
-def _only_names(rule: BoundRule, steps: int) -> bool:
-    """Whether it ends here, and says nothing but ``same_as``."""
-    says_more = rule.options or rule.given.any_string or rule.token_role
-    return steps == len(rule.path) and rule.given.same_as is not None and not says_more
-
-
 def _encoded(key: str) -> bytes:
     return key.encode("utf-8", "surrogatepass")
 
 
-def _shapes(here: Sequence[BoundRule], below: Mapping[str | Wildcard, list[_Reached]]) -> int:
+def _shapes(reached: Reached) -> int:
     onward = 0
-    for step, reached in below.items():
-        if not all(rule.given.any_shape for rule, _ in reached):
-            onward |= ARRAY if step is Wildcard.ITEM else OBJECT
+    for step in reached.described_steps():
+        onward |= ARRAY if step is Wildcard.ITEM else OBJECT
     shapes = onward
-    for rule in here:
-        if rule.given.any_shape or _only_names(rule, len(rule.path)):
+    for rule in reached.rules:
+        if rule.given.any_shape:
             continue
         if not rule.options or "max_json_bytes" in rule.options:
             return ANYTHING

@@ -17,6 +17,8 @@ from itertools import chain
 from types import MappingProxyType
 
 from limits_middleware.refusal import LimitExceeded, Refusal, past
+from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.scan.cost import raw_cost, too_costly
 from limits_middleware.scan.decode.decoder import Decoded, Decoder
 from limits_middleware.scan.formats.json import Json
 from limits_middleware.scan.headers import BodyHeaders
@@ -48,11 +50,20 @@ READING, COUNTING, FINDING_ID, DONE = State
 
 
 class Inspection:
-    """With ``call``, the body is just the arguments of the tool or method of that name."""
+    """With ``call``, the body is just the arguments of the tool or method of that name.
+
+    A body whose values can't be parsed within ``budget`` is refused.
+    """
 
     def __init__(
-        self, plan: Plan, headers: BodyHeaders, query: bytes = b"", call: str | None = None
+        self,
+        plan: Plan,
+        headers: BodyHeaders,
+        query: bytes = b"",
+        call: str | None = None,
+        budget: int = UNLIMITED,
     ) -> None:
+        self._budget = budget
         self.state = READING
         self.refusal: Refusal | None = None
         format = plan.format.by_label(plan, headers) if plan.format.by_label else plan.format
@@ -90,7 +101,17 @@ class Inspection:
             yield from self._read(self._reader.finish())
         if self.state is READING and self._as_sent is not None and self._decoder.received:
             yield from self._read(self._as_sent.finish())
+        if self.refusal is None and self._is_too_costly():
+            self._refuse(too_costly(self._budget))
         self.stop()
+
+    def _is_too_costly(self) -> bool:
+        """A body that is mostly text costs a few times its size, and ``max_body`` bounds that."""
+        size = self._decoder.size
+        if size <= STEP_BYTES:  # A glance must come to the same verdict.
+            return False
+        values = max(reader.cost_of_values() for reader in (self._reader, self._as_sent) if reader)
+        return values > size and values + raw_cost(size) > self._budget
 
     def replay(self, data: bytes) -> None:
         """The answer to a REPLAY step."""

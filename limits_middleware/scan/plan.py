@@ -52,6 +52,10 @@ class Reader:
         """The memory that an app should need to read and parse these ``size`` bytes."""
         return raw_cost(size)
 
+    def cost_of_values(self) -> int:
+        """The part of that cost which is for the values of one JSON document, and not its text."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Format:

@@ -70,6 +70,12 @@ class Verdict(NamedTuple):
     sent_as: SentAs = AS_UTF8
     tokens: Tokens | None = None
 
+    def tally_of(self, table: Table) -> Sequence[int] | None:
+        for caps, tally in self.tallies:
+            if caps is table.caps:
+                return tally
+        return None
+
     def usage(self, max_body: int) -> Iterator[tuple[Cap, int]]:
         """Each cap that the request drew on, and the most that it used of it."""
         for caps, tally in (*self.tallies, ([Cap("max_body", max_body)], [self.size])):

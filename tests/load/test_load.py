@@ -9,7 +9,7 @@ import pytest
 from benchmarks.load_demo import load_demo
 from benchmarks.servers import asgi, running
 from limits_middleware.cli.main import main
-from limits_middleware.frameworks.protect import protection_of
+from limits_middleware.fastapi.routes import protection_of
 from limits_middleware.load.client import send
 from tests.support import load_app
 
@@ -38,7 +38,7 @@ def serving(tmp_path, capsys):
 
         protection = protection_of(load_app.build(settings))
         (policy := tmp_path / "limits.toml").write_text(
-            protection.in_force(protection.own).to_toml()
+            protection.in_force(protection.policy).to_toml()
         )
         env["GUARD"] = json.dumps(settings) if guarded else ""
         with running(asgi("uvicorn", "tests.support.load_app:app"), env) as server:

@@ -46,7 +46,10 @@ def broken(policy, value, request="POST /notes/1", **options):
         ({"labels": {"a": "", "b": ""}}, ("max_items", "/labels")),
         ({"labels": {"a": "four"}}, ("max_chars", "/labels/a")),
         ({"tree": {"children": [{"name": "four"}]}}, ("max_chars", "/tree/children/0/name")),
-        ({"tree": {"children": [{"children": [{"name": "four"}]}]}}, None),
+        (
+            {"tree": {"children": [{"children": [{"name": "four"}]}]}},
+            ("max_chars", "/tree/children/0/children/0/name"),
+        ),
     ],
 )
 def test_pydantic_limits_become_rules(value, expected):

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.route import RoutePolicy, is_presets
 from limits_middleware.rules.errors import PolicyError, unknown
 from limits_middleware.rules.options import SETTINGS
 from limits_middleware.rules.paths import parse_path
@@ -41,13 +41,9 @@ def giving_way(routes: Sequence[RoutePolicy], overridden: Collection[str]) -> It
         kept = {
             key: value
             for key, value in route.settings.items()
-            if not (key in overridden and route.settings.get("optional") and _is_ours(value))
+            if not (key in overridden and route.is_preset and is_presets(value))
         }
-        yield route if len(kept) == len(route.settings) else route.with_settings(kept)
-
-
-def _is_ours(amount: object) -> bool:
-    return isinstance(amount, str) and amount.startswith("LLM_")
+        yield route if len(kept) == len(route.settings) else route.changed(settings=kept)
 
 
 @cache

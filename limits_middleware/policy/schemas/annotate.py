@@ -28,7 +28,7 @@ def annotate_openapi(
 
 
 def annotate_in_place(annotated: dict[str, Any], policy: Policy, prefix: str | None) -> None:
-    for method, paths, _, operation, _ in operations(annotated, prefix):
+    for method, paths, _, operation, *_ in operations(annotated, prefix):
         routes = (policy.compiled.router.find_template(method, path) for path in paths)
         route = max(routes, key=lambda route: route is not policy.compiled.default)
         rows = [*route_rows(route, policy.limits)]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.matching import Match
-from limits_middleware.policy.schemas.bounds import Bounds
 from limits_middleware.policy.schemas.derive import BODY_METHODS
-from limits_middleware.policy.schemas.inputs import Input, body_of, query_of
+from limits_middleware.policy.schemas.inputs import body_of, query_of
 from limits_middleware.policy.schemas.operations import Operation
+from limits_middleware.policy.schemas.places import Place
 from limits_middleware.rules.errors import PolicyError, suggestion
 from limits_middleware.rules.paths import Path, Wildcard, format_path
 from limits_middleware.rules.table import FREE, Node, Table
@@ -37,51 +37,51 @@ def coverage_of(policy: CompiledPolicy, operations: Sequence[Operation]) -> Cove
         plan, verdicts = route.plan, dict[str, bool]()
         formats, body = body_of([operation])
         if "json" in formats:
-            verdicts |= _nested(body.bounds, plan.json, plan.root, ())
-        elif formats and body.bounds is not None:
-            verdicts |= _flat(body.bounds.properties, plan.form, "")
+            verdicts |= _nested(body, plan.json, plan.root)
+        elif formats and not body.is_anything:
+            verdicts |= _flat(body.members, plan.form, "")
         elif operation.content or operation.method in BODY_METHODS:
             verdicts["$"] = "max_body" in route.own or route.has_rules
-        query = {name: given.bounds for name, given in query_of([operation]).items()}
-        verdicts |= _flat(query, plan.query or Table(), "?")
+        verdicts |= _flat(query_of([operation]), plan.query or Table(), "?")
         coverage.add(operation.matches[0], verdicts)
     return coverage
 
 
-def coverage_of_tools(policy: CompiledPolicy, tools: Mapping[str, Input]) -> Coverage:
+def coverage_of_tools(policy: CompiledPolicy, tools: Mapping[str, Place]) -> Coverage:
     coverage, table = Coverage(), next(_mcp_routes(policy), policy.default).plan.json
     for name, arguments in tools.items():
-        verdicts = dict(_nested(arguments.bounds, table, table.roots.get(name, FREE), ()))
+        verdicts = dict(_nested(arguments, table, table.roots.get(name, FREE)))
         coverage.add(name, {path: found for path, found in verdicts.items() if path != "$"})
     return coverage
 
 
 def _nested(
-    bounds: Bounds | None, table: Table, index: int, path: Path, *, is_inside_a_cap: bool = False
+    place: Place, table: Table, index: int, *, is_inside_a_cap: bool = False
 ) -> Iterator[tuple[str, bool]]:
-    node, shape = table.nodes[index], bounds or Bounds()
+    node = table.nodes[index]
     is_inside_a_cap = is_inside_a_cap or bool(node.json_cap)
-    needs = [_caps_a_string(node)] if "string" in shape.sizes else []
-    if "array" in shape.sizes:
+    needs = [_caps_a_string(node)] if "string" in place.sizes else []
+    if "array" in place.sizes:
         needs.append(bool(node.items_cap or table.nodes[node.item].counts))
-    if "object" in shape.sizes and not shape.properties:
+    if "object" in place.sizes and not (place.same_as or place).members:
         needs.append(bool(node.items_cap or table.nodes[node.other_key].counts))
     if needs:
-        yield format_path(path), is_inside_a_cap or all(needs)
-    for step, inner in bounds.children() if bounds else ():
+        yield format_path(place.path), is_inside_a_cap or all(needs)
+    for inner in place.known_parts():
+        step = inner.path[-1]
         if isinstance(step, str):
             child = node.keys.get(step.encode("utf-8", "surrogatepass"), node.other_key)
         else:
             child = node.item if step is Wildcard.ITEM else node.other_key
-        yield from _nested(inner, table, child, (*path, step), is_inside_a_cap=is_inside_a_cap)
+        yield from _nested(inner, table, child, is_inside_a_cap=is_inside_a_cap)
 
 
-def _flat(fields: Mapping[str, Bounds | None], table: Table, mark: str) -> dict[str, bool]:
+def _flat(fields: Mapping[str, Place], table: Table, mark: str) -> dict[str, bool]:
     root = table.nodes[table.roots.get(None, FREE)]
     return {
         mark + name: _caps_a_string(table.nodes[root.keys.get(name.encode(), root.other_key)])
-        for name, bounds in fields.items()
-        if bounds is None or bounds.sizes
+        for name, place in fields.items()
+        if place.sizes.keys() - {"scalar"}
     }
 
 
@@ -105,19 +105,21 @@ def idle_rules(policy: CompiledPolicy, operations: Sequence[Operation]) -> Itera
         elif is_hidden:
             yield f"{route.name}: an earlier route takes all of its requests."
         elif all(operation.spec is not None for operation in met):
-            query = {name: None for operation in met for name in query_of([operation])}
-            bodies = [body_of([operation])[1].bounds for operation in met]
+            query = Place(sizes={"object": 0})
+            query.below = {name: Place((name,)) for name in query_of(met)}
+            query.sizes = query.sizes if query.below else {}
+            yield from _idle_in(route, "query", [query])
+            bodies = [body_of([operation]) for operation in met]
             yield from _idle_in(
-                route, "query", [Bounds({"object": 0} if query else {}, properties=query)]
+                route, "fields", [b if formats else Place() for formats, b in bodies]
             )
-            yield from _idle_in(route, "fields", bodies)
 
 
-def idle_rules_of_tools(policy: CompiledPolicy, tools: Mapping[str, Input]) -> Iterator[str]:
+def idle_rules_of_tools(policy: CompiledPolicy, tools: Mapping[str, Place]) -> Iterator[str]:
     for route in _mcp_routes(policy):
         for group in (group for group in route.rules if group.startswith("tools.")):
             if (name := group.removeprefix("tools.")) in tools:
-                yield from _idle_in(route, group, [tools[name].bounds])
+                yield from _idle_in(route, group, [tools[name]])
             else:
                 yield f"{route.name}: the server has no tool {name!r}.{suggestion(name, [*tools])}"
 
@@ -142,20 +144,22 @@ def _reached(ours: Match, served: Sequence[tuple[Match, Operation]]) -> Iterator
             return
 
 
-def _idle_in(route: Route, group: str, schemas: Sequence[Bounds | None]) -> Iterator[str]:
+def _idle_in(route: Route, group: str, schemas: Sequence[Place]) -> Iterator[str]:
     for rule in route.rules.get(group, ()):
-        if not any(_has_path(bounds, rule.path) for bounds in schemas):
-            known = [path for bounds in schemas for path, _ in _nested(bounds, Table(), FREE, ())]
+        if not any(_has_path(root, rule.path) for root in schemas):
+            known = [path for root in schemas for path, _ in _nested(root, Table(), FREE)]
             place = f"{route.name}: {group}: {rule.text}"
             yield f"{place} is not in the app's schema.{suggestion(rule.text, known)}"
 
 
-def _has_path(bounds: Bounds | None, path: Path) -> bool:
-    if bounds is None or not path:
+def _has_path(place: Place, path: Path) -> bool:
+    place = place.same_as or place
+    if place.is_anything or not path:
         return True
-    step, rest = path[0], path[1:]
+    step = path[0]
     if step is Wildcard.ITEM:
-        return "array" in bounds.sizes and _has_path(bounds.item, rest)
-    named = [found for key, found in bounds.properties.items() if step in (key, Wildcard.KEY)]
-    others = [bounds.other] if bounds.expects_others or not bounds.properties else []
-    return "object" in bounds.sizes and any(_has_path(inner, rest) for inner in named + others)
+        return "array" in place.sizes and _has_path(place.below.get(step, Place()), path[1:])
+    found = [inner for key, inner in place.members.items() if step in (key, Wildcard.KEY)]
+    other = place.below.get(Wildcard.KEY, None if place.members else Place())
+    found += [other] if other and other.sizes else []
+    return "object" in place.sizes and any(_has_path(inner, path[1:]) for inner in found)

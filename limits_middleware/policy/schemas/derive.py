@@ -1,7 +1,7 @@
 """Routes from an app's operations, or from MCP tools."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,18 +10,20 @@ from starlette.routing import PARAM_REGEX
 
 from limits_middleware.policy.matching import Match
 from limits_middleware.policy.route import RoutePolicy
-from limits_middleware.policy.schemas.bounds import SchemaReader
-from limits_middleware.policy.schemas.declared import Declared, declared_in
-from limits_middleware.policy.schemas.inputs import Input, body_of, query_of
+from limits_middleware.policy.schemas.inputs import body_of, query_of
+from limits_middleware.policy.schemas.json_schema import read_schema
 from limits_middleware.policy.schemas.operations import Operation
+from limits_middleware.policy.schemas.places import Place, Unfolding
 from limits_middleware.policy.schemas.stating import (
+    check_placement,
     flat_name,
-    flat_rule,
-    misplaced,
+    flat_rules,
     rules_for,
     unbounded,
+    unusable,
 )
 from limits_middleware.rules.errors import PolicyError, at
+from limits_middleware.rules.paths import format_path
 from limits_middleware.rules.rule import Rule
 
 BODY_METHODS = ("POST", "PUT", "PATCH", "QUERY")
@@ -54,9 +56,10 @@ def from_operations(operations: Iterable[Operation], *, name_formats: bool = Fal
         name, loose = " | ".join(group[0].matches), list[str]()
         with at(name):
             formats, body = body_of(group)
-            arguments = _for_body(formats, body, loose, name_formats=name_formats)
-            arguments["query"] = query_rules(group)
-            refuse_unusable(_unusable(group, formats, body))
+            arguments = arguments_for_body(formats, body, loose, name_formats=name_formats)
+            arguments["query"] = flat_rules(query_of(group))
+            for operation in group:
+                check_parameters(operation)
         takes_a_body = any(o.content or o.method in BODY_METHODS for o in group)
         if not formats and takes_a_body:
             loose.append("$")
@@ -73,69 +76,50 @@ def _is_in_the_way(operation: Operation, alike: Mapping[Match, Sequence[Operatio
     return any(group[0].spec is not None and ours.meets(match) for match, group in alike.items())
 
 
-def _for_body(
-    formats: tuple[str, ...], body: Input, loose: list[str], *, name_formats: bool
+def arguments_for_body(
+    formats: tuple[str, ...], body: Place, loose: list[str], *, name_formats: bool
 ) -> dict[str, Any]:
+    """The arguments for a RoutePolicy. Each field that gets no bound is added to ``loose``."""
+    if not formats:
+        if any(place.options for place in body.all()):
+            raise unusable("a body that may be neither JSON nor a form")
+        return {}
     if "json" in formats:
-        loose += unbounded(*body)
-        rules = rules_for(*body)
+        loose += unbounded(body)
+        rules = _checked_rules(body)
         is_implied = formats == ("json",) and rules
         # FastAPI gives text of any kind to a body that may be a string.
-        may_be_text = body.bounds is None or "string" in body.bounds.sizes
-        is_named = (rules or (name_formats and not may_be_text)) and not is_implied
+        is_named = (rules or (name_formats and "string" not in body.sizes)) and not is_implied
         return {"fields": rules, "format": formats if is_named else ...}
-    fields = form_rules(body, loose)
-    return {"fields": fields, "format": "form"} if fields else {}
-
-
-def form_rules(body: Input, loose: list[str]) -> dict[str, Rule]:
-    """Each field that gets no bound is added to ``loose``."""
-    fields, properties = {}, body.bounds.properties if body.bounds else {}
-    for name in dict.fromkeys([*properties, *body.declared.below]):
-        bounds, declared = properties.get(str(name)), body.declared.below.get(name, Declared())
-        if isinstance(name, str) and (rule := flat_rule(bounds, declared)):
-            fields[flat_name(name)] = rule
-        elif isinstance(name, str) and next(unbounded(bounds, declared), None):
+    rules = flat_rules(body.members)
+    for name, place in body.members.items():
+        if flat_name(name) not in rules and any(unbounded(place)):
             loose.append(name)
-    return fields
+    return {"fields": rules, "format": "form"} if rules else {}
 
 
-def query_rules(operations: Sequence[Operation]) -> dict[str, Rule]:
-    rules = {flat_name(name): flat_rule(*given) for name, given in query_of(operations).items()}
-    return {name: rule for name, rule in rules.items() if rule}
+def _checked_rules(root: Place) -> dict[str, Rule]:
+    check_placement(root)
+    for place in root.all():
+        if place.has_rule_on_keys:
+            raise unusable(f"the keys of {format_path(place.path)}. Use the setting max_key_bytes")
+    return rules_for(root)
 
 
-def _unusable(
-    operations: Sequence[Operation], formats: tuple[str, ...], body: Input
-) -> Iterator[str]:
-    if "json" in formats:
-        yield from misplaced(*body)
-    elif not formats and body.declared.has_rules:
-        yield "a body that may be neither JSON nor a form"
-    for operation in operations:
-        yield from outside_the_body(operation)
-
-
-def outside_the_body(operation: Operation) -> Iterator[str]:
-    """The places with a rule that are neither in the body nor in the query."""
+def check_parameters(operation: Operation) -> None:
+    """Raises PolicyError for a rule that is neither in the body nor in the query."""
     for place in ("path", "header", "cookie"):
-        for name, given in operation.parameters(place).items():
-            if declared_in(operation.document, given.get("schema")).has_rules:
-                yield f"the {place} parameter {name!r}"
-
-
-def refuse_unusable(places: Iterable[str]) -> None:
-    for place in places:
-        raise PolicyError(f"a Rule can't be applied to {place}.")
+        for name, member in Unfolding(operation.parameters(place)).root.members.items():
+            if any(inner.options for inner in member.all()):
+                raise unusable(f"the {place} parameter {name!r}")
 
 
 def from_mcp_tools(tools: Any, match: str) -> Derived:
     derived, rules = Derived(), {}
     for name, arguments in tool_inputs(tools).items():
         with at(name):
-            rules[name] = rules_for(*arguments)
-            refuse_unusable(misplaced(*arguments))
-        if loose := [path for path in unbounded(*arguments) if path != "$"]:
+            rules[name] = _checked_rules(arguments)
+        if loose := [path for path in unbounded(arguments) if path != "$"]:
             derived.unbounded[name] = loose
     derived.routes.append(RoutePolicy(match, format="mcp", tools=rules))
     return derived
@@ -147,7 +131,7 @@ def _listed_by(list_tools: Any) -> Any:
         return pool.submit(asyncio.run, list_tools()).result()
 
 
-def tool_inputs(tools: Any) -> dict[str, Input]:
+def tool_inputs(tools: Any) -> dict[str, Place]:
     # fastmcp 2 has get_tools, which gives them by name.
     if list_tools := getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None):
         tools = _listed_by(list_tools)
@@ -167,5 +151,5 @@ def tool_inputs(tools: Any) -> dict[str, Input]:
         if not isinstance(name, str) or not isinstance(schema, Mapping):
             raise PolicyError("each MCP tool needs a name and an input schema.")
         with at(name):
-            inputs[name] = Input(SchemaReader(schema).read(schema), declared_in(schema, schema))
+            inputs[name] = Unfolding(read_schema(schema, schema)).root
     return inputs

@@ -8,7 +8,8 @@ from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from limits_middleware.policy.schemas.bounds import as_list, as_table, follow
+from limits_middleware.policy.schemas.json_schema import as_list, as_table, follow, read_schema
+from limits_middleware.policy.schemas.shapes import Shape
 from limits_middleware.rules.errors import PolicyError
 
 PARAMETER = re.compile(r"\{([^{}/]*)\}")
@@ -23,6 +24,8 @@ class Operation(NamedTuple):
     document: Any = None
     spec: Any = None
     shared_parameters: tuple[Any, ...] = ()
+    shapes: Mapping[str, Shape] | None = None
+    """Its parameters by their place, if they were read from an app and not from ``spec``."""
 
     @property
     def matches(self) -> list[str]:
@@ -34,10 +37,19 @@ class Operation(NamedTuple):
         body = resolved(self.document, as_table(self.spec).get("requestBody"))
         return as_table(body.get("content"))
 
-    def parameters(self, place: str) -> dict[str, Mapping[str, Any]]:
-        given = [*self.shared_parameters, *as_list(as_table(self.spec).get("parameters"))]
-        found = (resolved(self.document, parameter) for parameter in given)
-        return {str(p.get("name")): p for p in found if p.get("in") == place}
+    def parameters(self, place: str) -> Shape:
+        """Those in the query, the path, the headers or the cookies, as the members of an object."""
+        if self.shapes is not None:
+            return self.shapes[place]
+        shape = Shape()
+        for listed in (*self.shared_parameters, *as_list(as_table(self.spec).get("parameters"))):
+            given = resolved(self.document, listed)
+            if given.get("in") == place:
+                choices = [read_schema(self.document, given.get("schema"))]
+                is_joined = not given.get("explode", True) or given.get("style", "form") != "form"
+                choices += [Shape()] if is_joined else []  # Its items then come as one text.
+                shape.inside[str(given.get("name"))] = Shape(any_of=choices)
+        return shape
 
 
 def operations(document: Any, prefix: str | None = None) -> list[Operation]:

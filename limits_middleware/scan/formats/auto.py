@@ -67,6 +67,9 @@ class Auto(Reader):
             known = max(known, as_form) if self._scanned else as_form
         return known + self._census.cost()
 
+    def cost_of_values(self) -> int:
+        return self._json.cost_of_values()
+
     def _scan(self, text: bytes, *, final: bool) -> Generator[Step, None, bytes]:
         """Scan ``text`` for as long as it is JSON. Returns the rest."""
         if not self._scanned:

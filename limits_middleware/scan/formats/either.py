@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from limits_middleware.scan.decode.inflate import names_a_known_coding
 from limits_middleware.scan.decode.transcode import BomSkipper, Transcoder
 from limits_middleware.scan.formats.urlencoded import Urlencoded
 from limits_middleware.scan.headers import BodyHeaders
@@ -30,7 +31,9 @@ def or_else(strict: Format, auto: Format) -> Format:
 
     def by_label(plan: Plan, headers: BodyHeaders) -> Format:
         is_json = not headers.media_type or b"json" in headers.media_type
-        is_rewritten = is_json and (headers.encoding or plan.clamps)
+        # An app ignores a coding that isn't one, such as "UTF-8".
+        is_compressed = names_a_known_coding(headers.encoding)
+        is_rewritten = is_json and (is_compressed or (plan.clamps and not headers.encoding))
         return strict if is_rewritten or (strict.as_form and headers.is_form) else auto
 
     return replace(strict, families=strict.families | auto.families, by_label=by_label)
@@ -78,6 +81,9 @@ class _Labelled(Reader):
 
     def cost(self, size: int) -> int:
         return max(self._form.cost(size), self._json.cost(size) if self._is_json else 0)
+
+    def cost_of_values(self) -> int:
+        return self._json.cost_of_values()
 
 
 def _unforwarded(steps: Iterable[Step]) -> Iterator[Step]:

@@ -31,5 +31,8 @@ class Json(Reader):
     def cost(self, size: int) -> int:
         return json_cost(size, self.tally)
 
+    def cost_of_values(self) -> int:
+        return json_cost(0, self.tally)
+
 
 FORMAT = Format(Json, FAMILIES, "fields", plain_json=True, glance=glance_at_json)

@@ -97,6 +97,11 @@ class Lines(Reader):
     def cost(self, size: int) -> int:
         return json_cost(max(size - self._skipped_bytes, 0), self._tally, self._values)
 
+    def cost_of_values(self) -> int:
+        """An app parses one line at a time, so this is the share of the line that has most."""
+        most = max(self._peaks[VALUES], self._tally[VALUES])
+        return json_cost(0, self._tally, self._values) * most // max(self._values, 1)
+
     def _take(self, data: bytes, line_end: bytes | None) -> Iterator[Step]:
         """The next part of a line, and its end if that has come."""
         self._count_sent(data + (line_end or b""))

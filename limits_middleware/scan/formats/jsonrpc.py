@@ -74,6 +74,9 @@ class Rpc(Reader):
     def cost(self, size: int) -> int:
         return json_cost(size, self._tally)
 
+    def cost_of_values(self) -> int:
+        return json_cost(0, self._tally)
+
     def replay(self, data: bytes) -> Iterator[Step]:
         marks, base, at = self._envelope.marks, self._checked, 0
         while marks and (cut := marks[0].offset - base) < len(data):

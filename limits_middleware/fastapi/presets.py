@@ -1,0 +1,57 @@
+"""Fitting a preset's route to an app that says itself what the route takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from limits_middleware.fastapi.costs import Costs
+from limits_middleware.fastapi.lookahead import LookAhead
+from limits_middleware.fastapi.parameters import Parameter
+from limits_middleware.fastapi.types import Kind, Type
+from limits_middleware.policy.route import RoutePolicy, is_presets
+from limits_middleware.rules.names import LimitTable, resolve
+from limits_middleware.rules.rule import Rule
+from limits_middleware.scan.formats import format_named
+
+
+def fitted(
+    top: RoutePolicy, body: Sequence[Parameter], names: LimitTable, max_body: int | None
+) -> RoutePolicy:
+    """``body`` and ``max_body`` are the app's own."""
+    settings, fields = dict(top.settings), dict(top.fields)
+    most = settings.get("max_body")
+    if max_body is not None and is_presets(most) and max_body < resolve(most, "bytes", names):
+        settings["max_body"] = max_body
+    format = format_named(settings.get("format", "json"))
+    if body and body[0].is_json == format.flat:  # The app takes another format here.
+        fields = {}
+        settings.pop("format", None)
+    elif body and body[0].is_json and not (body[0].is_whole and _is_untyped(body[0].type)):
+        fields = {path: replace(rule, any_shape=True) for path, rule in fields.items()}
+        if body[0].is_whole and body[0].type.bare.kind is Kind.FIELDS:
+            fields |= _defaults_for(body[0].type.bare, fields, names)
+    return top.changed(settings=settings, fields=fields)
+
+
+def _is_untyped(body: Type) -> bool:
+    return body.bare.kind in (Kind.UNKNOWN, Kind.MAP)
+
+
+def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> dict[str, Rule]:
+    """A preset's default goes into a field that the model has, unless the model asks for less."""
+    declared = {way[0]: field for field in model.fields for way in field.ways}
+    changed = {}
+    for path, rule in fields.items():
+        if rule.default is None or not is_presets(rule.default) or "." in path:
+            continue
+        pool = [path, *(other for other in fields if rule.pool and fields[other].pool == rule.pool)]
+        name = next((name for name in pool if name in declared), None)
+        if name is None and model.inside.keys() - declared.keys():
+            continue  # The model allows other keys, and the app may pass them on.
+        changed |= {other: replace(fields[other], default=None, pool=None) for other in pool}
+        if name is not None:
+            field, amount = declared[name], int(resolve(rule.default, "items", names))
+            asks_for_less = isinstance(field.default, int) and 0 <= field.default <= amount
+            refuses = LookAhead(Costs(field.type), enough=0).look(field.type, amount)
+            default = None if asks_for_less or refuses or field.is_required else rule.default
+            changed[name] = replace(fields[name], default=default, pool=None)
+    return changed

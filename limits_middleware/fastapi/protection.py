@@ -1,0 +1,319 @@
+"""What ``protect`` does to an app, and to each request for it."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial, reduce
+from typing import Any
+
+from fastapi.exception_handlers import request_validation_exception_handler
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIWebSocketRoute
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from limits_middleware.apps.layers import without_root
+from limits_middleware.asgi.clients import address_of
+from limits_middleware.asgi.handler import limit_exceeded_handler
+from limits_middleware.asgi.held import receive_first
+from limits_middleware.asgi.middleware import LimitsMiddleware
+from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.asgi.view import AppView
+from limits_middleware.capacity.quotas.reservation import EXPOSED
+from limits_middleware.fastapi import validation
+from limits_middleware.fastapi.app_route import AppRoute
+from limits_middleware.fastapi.errors import validation_error_handler
+from limits_middleware.fastapi.lookup import Lookup, LookupRun
+from limits_middleware.fastapi.outermost import Outermost, Visit
+from limits_middleware.fastapi.routes import VISIT, RouteTree
+from limits_middleware.learn.recording import save_sizes
+from limits_middleware.policy.compiled import Route, unreachable_caps
+from limits_middleware.policy.matching import Match, Router
+from limits_middleware.policy.merge import merge_routes
+from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.route import RoutePolicy
+from limits_middleware.policy.schemas.annotate import annotate_in_place
+from limits_middleware.policy.settings import is_dependency
+from limits_middleware.refusal import LimitExceeded
+from limits_middleware.scan.headers import BodyHeaders
+
+_CLIENT_LEFT = 499  # This is nginx's status for it. A middleware may insist on a response.
+
+
+class Protection(AppView):
+    """To the guard, this is the app. It passes an admitted request on to the route's own handle."""
+
+    runs_dependencies = True
+
+    def __init__(
+        self, app: Any, policy: Policy, options: dict[str, Any], *, is_silent: bool = False
+    ) -> None:
+        super().__init__(app)
+        self.is_silent = is_silent
+        self.policy = policy
+        self._options = options
+        hooks = {"client": policy.settings.get("client"), "policy_for": options.get("policy_for")}
+        self._hooks = {name: hook for name, hook in hooks.items() if is_dependency(hook)}
+        self._needs_lifespan = Lookup(self._hooks).needs_lifespan  # This also finds any mistake.
+        self._tree: RouteTree | None = None
+        self._routes: dict[int, AppRoute | None] = {}
+        """By the id of the framework's route."""
+        self._by_path: Router[AppRoute | None] | None = None
+        app.state.limits_protection = self
+        app.build_middleware_stack = partial(self._build_stack, app.build_middleware_stack)
+        app.openapi = _Annotating(app.openapi, self)
+
+    # Starting
+
+    def _build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
+        """Starlette calls this once, at start-up or at the first request."""
+        given: list[Any] = self.app.user_middleware
+        cors = [m for m in given if isinstance(m.cls, type) and issubclass(m.cls, CORSMiddleware)]
+        for one in cors if self.policy.compiled.quotas or self._options.get("policy_for") else ():
+            if exposed := one.kwargs.get("expose_headers"):  # Its list would replace ours.
+                one.kwargs["expose_headers"] = [*dict.fromkeys((*exposed, *EXPOSED))]
+
+        def with_cors(app: ASGIApp) -> ASGIApp:
+            return reduce(lambda inner, m: m.cls(inner, *m.args, **m.kwargs), reversed(cors), app)
+
+        if self._needs_lifespan:  # FastAPI starts such a dependency only if some route has it.
+            self.app.router.routes.append(_Unreachable([*self._hooks.values()]))
+        self._read_routes()
+        self.app.user_middleware = [Middleware(Outermost, self, with_cors), *given]
+        try:
+            return build()
+        finally:
+            self.app.user_middleware = given
+
+    def _read_routes(self) -> None:
+        self._tree = RouteTree(self.app)
+        self._by_path = None
+        known, self._routes = self._routes, {}
+        for found in self._tree.routes:
+            key = id(found.served.route)
+            self._routes.setdefault(key, known.get(key) or AppRoute(found, self._hooks))
+        for app in self._tree.apps:
+            if hasattr(app, "openapi"):
+                _add_handlers(app)
+
+    def _app_routes(self) -> list[AppRoute]:
+        if self._tree is None or self._tree.has_changed():
+            self._read_routes()
+        return [*filter(None, self._routes.values())]
+
+    async def send_of_lifespan(self, send: Send, message: Message) -> None:
+        if message["type"] == "lifespan.startup.complete":
+            _ = self.guard  # What this raises fails the start-up.
+        elif "guard" in vars(self):
+            await save_sizes(self.guard.app)
+        await send(message)
+
+    @cached_property
+    def guard(self) -> LimitsMiddleware:
+        """It is made when start-up ends, since that may add routes; else at the first request."""
+        routes = self.app.router.routes
+        routes[:] = [route for route in routes if not isinstance(route, _Unreachable)]
+        unions: dict[str, str] = {}
+        for route in self._app_routes():
+            served = route.found.served
+            for method in served.named_methods or ["POST"]:
+                over = self.policy.compiled.router.find_template(method, served.path)
+                compiled = route.compiled(self.policy, over, method)
+                for warning in unreachable_caps(compiled.route, {}):
+                    warnings.warn(warning, stacklevel=1)
+            for check in route.rules.checks:
+                unions |= dict.fromkeys(check.costs.recursive_unions(), served.name)
+        if not isinstance(self.app.openapi, _Annotating):  # The app has replaced it meanwhile.
+            self.app.openapi = _Annotating(self.app.openapi, self)
+        guard = LimitsMiddleware(self, self.policy, **self._options)
+        for union, name in unions.items():
+            guard.gate.observer.advise(
+                f"{name}: the time to validate {union} multiplies with each level, so a deeply"
+                " nested body gets 422. To avoid that, give the union a Field(discriminator=...)."
+            )
+        return guard
+
+    def in_force(self, policy: Policy) -> Policy:
+        """``policy`` over the rules of the app's routes, for tools that have no request."""
+        self._app_routes()
+        assert self._tree is not None
+        routes: list[RoutePolicy] = []
+        for found in self._tree.routes:
+            app_route = self._routes[id(found.served.route)]
+            assert app_route is not None
+            routes += app_route.rules.written_out(policy, found.served)
+        # A route of the policy that is narrower than the app's lies over it too.
+        wide = [given for given in policy.routes if given.is_preset or _is_wide(given, routes)]
+        narrow = [given for given in policy.routes if given not in wide]
+        merged = merge_routes([*routes, *wide], narrow)
+        return Policy(merged, limits=policy.given_limits, **policy.settings)
+
+    # A request's way
+
+    def before_routing(self, scope: Scope) -> None:
+        visit: Visit = scope[VISIT]
+        if visit.root_path is None:
+            visit.root_path = scope.get("root_path", "")
+        if self._tree is None or self._tree.has_changed():
+            self._read_routes()
+
+    async def handle(
+        self, picked: Any, handle: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """The router has picked a route, and ``handle`` is how that would take the request."""
+        if id(picked) not in self._routes:  # FastAPI may have made the route anew.
+            self._read_routes()
+        route = self._routes.get(id(picked))
+        if route is None:  # One of the app's handlers is calling another app.
+            self._routes[id(picked)] = None
+            return await handle(scope, receive, send)
+        visit: Visit = scope[VISIT]
+        outer = visit.route, visit.handle, visit.guarded
+        visit.route = route
+        visit.handle = handle
+        visit.guarded = scope
+        guard: ASGIApp = self.guard if route.lookup is None else self._look_up_and_guard
+        if route.lookup is not None and self._may_receive_first(route, scope):
+            scope["limits"] = self.guard.gate.open(scope, self.guard.policy, address_of(scope))
+            guard = partial(receive_first, guard, scope["limits"])
+        if "starlette.max_body_size" in scope and "max_body_size" in route.found.limits:
+            # We read the body before the route can raise the limit that the app has set.
+            from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+
+            guard = RequestBodyLimitMiddleware(guard, route.found.limits["max_body_size"])
+        try:
+            await guard(scope, receive, send)
+        finally:
+            visit.route, visit.handle, visit.guarded = outer
+        if scope["type"] == "http" and "limits" in scope and scope["limits"].has_left:
+            with suppress(OSError):
+                await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
+
+    def _may_receive_first(self, route: AppRoute, scope: Scope) -> bool:
+        """A session that the lookup leaves open shouldn't have to wait for a slow upload."""
+        assert route.lookup is not None
+        if not (route.lookup.keeps_open and route.lookup.is_shared and scope["type"] == "http"):
+            return False
+        headers = BodyHeaders.read(scope["headers"])
+        usual = self.find_route(self.guard.policy, scope)
+        fits = 0 < headers.length <= usual.settings.max_body
+        # A plan may allow a larger body, so then we have to ask for the plan first.
+        has_plans = self._options.get("policy_for") is not None
+        return usual.holds and (fits or (not has_plans and headers.least_size > 0))
+
+    async def _look_up_and_guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope[VISIT]
+        run = LookupRun(self.app, scope, self.guard.gate.observer)
+        try:
+            visit.answers = await run.solve(visit.route.lookup)
+            if not visit.route.lookup.is_shared:
+                await run.close()
+            await self.guard(scope, receive, send)
+        except BaseException as error:
+            await run.close(error)
+            raise
+        await run.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = scope[VISIT]
+        if not visit.compiled.checks:
+            return await visit.handle(scope, receive, send)  # type: ignore[no-any-return]
+        token = validation.current.set(validation.Context(scope, visit.compiled.checks))
+        try:
+            await visit.handle(scope, receive, send)
+        finally:
+            validation.current.reset(token)
+
+    # What the guard asks of an app
+
+    def find_route(self, policy: Policy, scope: Scope) -> Route:
+        visit: Visit = scope[VISIT]
+        method = scope.get("method", "WS")
+        over = policy.compiled.default
+        if policy.routes:
+            path = without_root(scope["path"], visit.root_path or "")
+            over = policy.compiled.router.find(method, path)
+        if visit.route is None:
+            return over
+        visit.compiled = visit.route.compiled(policy, over, method)
+        return visit.compiled.route  # type: ignore[no-any-return]
+
+    def name_of(self, scope: Scope) -> str:
+        return scope[VISIT].route.name  # type: ignore[no-any-return]
+
+    def answers(self, scope: Scope) -> dict[str, Any]:
+        return dict(scope[VISIT].answers or {})
+
+    async def guess(self, scope: Scope, size: int) -> Ticket:
+        """For a middleware that reads ``size`` bytes of a body before there is a route."""
+        routes = self._app_routes()
+        if self._by_path is None:
+            self._by_path = Router([(route.found.served.match, route) for route in routes], None)
+        visit = Visit(self, {}, scope[VISIT].receive, scope[VISIT].send)
+        visit.root_path = scope.get("root_path", "")
+        path = without_root(scope["path"], visit.root_path)
+        visit.route = self._by_path.find(scope["method"], path)
+        scope = {**scope, VISIT: visit}
+        gate = self.guard.gate
+        ticket = gate.open(scope, gate.policy, None)
+        if gate.hooks is not None and size > ticket.route.settings.max_body:  # A plan may allow it.
+            if "policy_for" in self._hooks:
+                visit.answers = await self._look_up_early(scope, visit.route, path)
+            ticket = await gate.open_by_asking(gate.hooks, scope)
+        if (
+            visit.route is None and not ticket.route.matches
+        ):  # A middleware may yet change the path.
+            policy = ticket.policy
+            compiled = (route.compiled(policy, policy.compiled.default, "POST") for route in routes)
+            every = (ticket.route, *policy.compiled.routes, *(one.route for one in compiled))
+            ticket.route = max(every, key=lambda route: route.settings.max_body)
+        return ticket
+
+    async def _look_up_early(
+        self, scope: Scope, route: AppRoute | None, path: str
+    ) -> dict[str, Any]:
+        found = route and compile_path(route.found.served.path)[0].match(path)
+        scope["path_params"] = found.groupdict() if found else {}
+        run = LookupRun(self.app, scope, self.guard.gate.observer)
+        try:
+            return await run.solve((route and route.lookup) or Lookup(self._hooks))
+        finally:
+            await run.close()
+
+
+def _is_wide(given: RoutePolicy, routes: list[RoutePolicy]) -> bool:
+    ours = [Match.parse(text) for text in given.matches]
+    return any(match.covers(Match.parse(route.matches[0])) for match in ours for route in routes)
+
+
+class _Unreachable(APIWebSocketRoute):
+    """It is among the routes only during start-up."""
+
+    def __init__(self, dependencies: list[Any]) -> None:
+        super().__init__("/(limits)", lambda: None, dependencies=dependencies)
+
+
+def _add_handlers(app: Any) -> None:
+    stock = request_validation_exception_handler
+    app.exception_handlers.setdefault(LimitExceeded, limit_exceeded_handler)
+    if app.exception_handlers.get(RequestValidationError, stock) is stock:
+        app.exception_handlers[RequestValidationError] = validation_error_handler
+
+
+class _Annotating:
+    """In place of ``app.openapi``. It annotates the app's own document, so edits are kept."""
+
+    def __init__(self, plain: Callable[[], Any], protection: Protection) -> None:
+        self._plain = plain
+        self._protection = protection
+        self._annotated: object = None
+
+    def __call__(self) -> Any:
+        document = self._plain()
+        if document is not self._annotated:
+            annotate_in_place(document, self._protection.in_force(self._protection.policy), "")
+            self._annotated = document
+        return document

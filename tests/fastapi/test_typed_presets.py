@@ -1,0 +1,83 @@
+"""A preset suits an app that has typed bodies, and loosens nothing that the app says."""
+
+from typing import Annotated
+
+import pytest
+from fastapi import FastAPI, UploadFile
+from fastapi.testclient import TestClient
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from limits_middleware import Policy, RoutePolicy, Rule, protect
+
+CHAT = "/v1/chat/completions"
+HELLO = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
+
+
+class Message(BaseModel):
+    role: str
+    content: Annotated[str, Rule(max_bytes=100)]
+
+
+class Chat(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    model: Annotated[str, Field(max_length=50)]
+    messages: list[Message] | str
+
+
+def serving(kind, policy, path=CHAT):
+    app = protect(FastAPI(), policy)
+
+    @app.post(path)
+    def chat(body: kind):
+        return body
+
+    return TestClient(app)
+
+
+def saying(text):
+    return HELLO | {"messages": [{"role": "user", "content": text}]}
+
+
+@pytest.mark.parametrize(("name", "path"), [("openai", CHAT), ("anthropic", "/v1/messages")])
+def test_a_typed_chat_passes_and_the_tighter_cap_holds(name, path):
+    client = serving(Chat, Policy.preset(name), path)
+    assert client.post(path, json=HELLO).json() == HELLO
+    assert client.post(path, json=HELLO | {"messages": "Hello"}).status_code == 200
+    assert "100 bytes" in client.post(path, json=saying("x" * 101)).json()["error"]["message"]
+    tighter = serving(Chat, Policy.preset(name, limits={"LLM_MAX_TEXT_BYTES": 9}), path)
+    assert "LLM_MAX_TEXT_BYTES" in tighter.post(path, json=saying("x" * 10)).text
+
+
+def test_only_the_users_own_rule_replaces_the_apps():
+    own = RoutePolicy(f"POST {CHAT}", fields={"messages[*].content": Rule(max_bytes=200)})
+    client = serving(Chat, Policy.preset("openai").merge(Policy([own])))
+    assert [client.post(CHAT, json=saying("x" * n)).status_code for n in (200, 201)] == [200, 413]
+
+
+def test_the_apps_own_upload_route_keeps_its_rule():
+    app = protect(FastAPI(), Policy.preset("openai"))
+
+    @app.post("/files")
+    def upload(file: Annotated[UploadFile, Rule(max_bytes="1 KiB")]): ...
+
+    answers = (TestClient(app).post("/files", files={"file": b"x" * n}) for n in (1024, 1025))
+    assert [answer.status_code for answer in answers] == [200, 413]
+    client = serving(Message, Policy.preset("openai"), "/files")
+    answers = (client.post("/files", json={"role": "", "content": "x" * n}) for n in (100, 101))
+    assert [answer.status_code for answer in answers] == [200, 413]
+
+
+@pytest.mark.parametrize(
+    ("fields", "got"),
+    [
+        ({}, {}),
+        ({"max_tokens": (int | None, None)}, {"max_tokens": 500}),
+        ({"max_tokens": (int, 16)}, {"max_tokens": 16}),
+        ({"max_tokens": (int, 9000)}, {"max_tokens": 500}),
+        ({"max_tokens": (int | None, Field(None, le=100))}, {"max_tokens": None}),
+    ],
+)
+def test_the_output_cap_is_put_only_where_the_model_takes_it(fields, got):
+    policy = Policy.preset("openai", limits={"LLM_MAX_OUTPUT_TOKENS": 500})
+    client = serving(create_model("Capped", __base__=Chat, **fields), policy)
+    assert client.post(CHAT, json=HELLO).json() == HELLO | got
