@@ -6,6 +6,7 @@ from importlib import import_module
 BENCHMARKS = (
     "speed",
     "throughput",
+    "starting",
     "uploads",
     "cost",
     "memory",

@@ -4,15 +4,18 @@ import json
 import os
 import tempfile
 import time
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from types import GenericAlias
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import httpx
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Body, Depends, FastAPI, Request, Response
 from pydantic import BaseModel, Json, create_model
 from starlette.types import ASGIApp, Receive, Scope, Send
+from typing_extensions import TypeAliasType
 
 from benchmarks.apps import on_fastapi
 from benchmarks.report import mib, table
@@ -29,6 +32,13 @@ def _tree(levels: int) -> object:
     return {"op": "or", "left": _tree(levels - 1), "right": _tree(levels - 1)} if levels else {}
 
 
+def _under_keys(levels: int) -> object:
+    return {"k" * 1000: _under_keys(levels - 1)} if levels else [0.5] * 2000
+
+
+Tree = TypeAliasType("Tree", "dict[str, Tree] | list[Tree] | int")  # type: ignore[misc]
+FRAGMENTS = json.dumps({"fragments": [{"content": "x" * 493}] * 4}).encode()
+CONTAINERS = {"deque": deque, "set": set, "Sequence": Sequence}
 JSON = "application/json"
 EMPTY: list[object] = [{}] * 990_000
 BODIES: dict[str, tuple[str, object]] = {
@@ -53,6 +63,12 @@ BODIES: dict[str, tuple[str, object]] = {
         _nested(5, {"op": "or", "args": [{"field": "a"}] * 1000}),
     ),
     "300,000 valid floats": ("/floats", [0.5] * 300_000),
+    **{
+        f"1 MB of models that lack ten keys, in a {name}": (f"/{name}", EMPTY[:250_000])
+        for name in CONTAINERS
+    },
+    "1 MB of models of 40 defaults, then a wrong one": ("/defaults", [*EMPTY[:250_000], 1]),
+    "58 keys of 1,000 bytes above 2,000 wrong values": ("/tree", _under_keys(58)),
 }
 
 
@@ -98,6 +114,8 @@ def build() -> ASGIApp:
         "/defaults": list_of(model("Roomy", 40, 0)),
         "/small": list_of(small),
         "/filter": And | Or,
+        "/tree": Tree,
+        **{f"/{name}": GenericAlias(kind, line) for name, kind in CONTAINERS.items()},
     }
     app = protect(FastAPI())
     app.get("/cost")(lambda: admissions[0].cost if admissions else 0)
@@ -106,7 +124,7 @@ def build() -> ASGIApp:
         async def take(body: Any) -> None:
             pass
 
-        take.__annotations__["body"] = kind
+        take.__annotations__["body"] = Annotated[kind, Body()]
         app.post(path, dependencies=[Depends(note_cost)])(take)
     return app
 
@@ -188,7 +206,10 @@ def main() -> None:
     command = asgi("uvicorn", "benchmarks.adoption:build_recording", "--factory")
     with tempfile.TemporaryDirectory() as folder, running(command, {"SIZES": folder}) as server:
         for _ in range(ROUNDS // 2):  # it looks at every request until its first CPU time is spent
-            rate(server.port, b"on")
-        rounds = [[rate(server.port, guard) for guard in (b"no", b"on")] for _ in range(ROUNDS)]
+            rate(server.port, b"/compile?on", FRAGMENTS)
+        rounds = [
+            [rate(server.port, b"/compile?" + guard, FRAGMENTS) for guard in (b"no", b"on")]
+            for _ in range(ROUNDS)
+        ]
     kept = median(recording / plain for plain, recording in rounds)
     table("Recording, FastAPI on uvicorn, 2 KiB bodies", ["Throughput kept"], [[f"{kept:.1%}"]])

@@ -7,10 +7,9 @@ and no validation error echoes its input. SETTINGS has more of our settings, as 
 import asyncio
 import json
 import os
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from limits_middleware import (
     LimitsMiddleware,
@@ -19,7 +18,6 @@ from limits_middleware import (
     Rule,
     aread_batches,
     limits,
-    protect,
 )
 
 MAX_BODY = int(limits.MAX_COMPILE_BODY_BYTES)
@@ -29,6 +27,7 @@ CONTENT, MEDIA, ITEMS = map(
 COMPILE = RoutePolicy(
     "POST /compile",
     max_body=MAX_BODY,
+    max_values=1_000_000,
     fields={
         "fragments": Rule(max_items=ITEMS),
         "fragments[*].content": Rule(max_bytes=CONTENT),
@@ -121,18 +120,3 @@ def build() -> ASGIApp:
     if guard == "litestar":
         return on_litestar()  # type: ignore[no-any-return]
     return on_fastapi(max_body_size=MAX_BODY) if guard == "fastapi" else on_fastapi()
-
-
-def build_switching() -> ASGIApp:
-    """One app in one process, guarded as the query says: processes differ by several percent."""
-    app = on_fastapi()
-    apps: dict[bytes, ASGIApp] = {
-        b"starlette": RequestBodyLimitMiddleware(app, MAX_BODY),
-        b"ours": LimitsMiddleware(app, Policy([COMPILE])),
-        b"protect": protect(cast(Any, on_fastapi()), Policy([COMPILE])),
-    }
-
-    async def switching(scope: Scope, receive: Receive, send: Send) -> None:
-        await apps.get(scope.get("query_string", b""), app)(scope, receive, send)
-
-    return switching

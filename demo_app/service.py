@@ -50,6 +50,7 @@ def build_policy(overrides: Mapping[str, int | str] | None = None) -> Policy:
             RoutePolicy("GET /export", max_concurrent=limits.MAX_EXPORTS),
         ],
         limits=overrides,
+        max_values=1_000_000,  # No operation takes that many, so a flood of them ends early.
     )
 
 

@@ -82,7 +82,8 @@ class Protection(AppView):
         if self._needs_lifespan:  # FastAPI starts such a dependency only if some route has it.
             self.app.router.routes.append(_Unreachable([*self._hooks.values()]))
         self._read_routes()
-        self.app.user_middleware = [Middleware(Outermost, self, with_cors), *given]
+        outermost = Middleware(Outermost, protection=self, with_cors=with_cors)
+        self.app.user_middleware = [outermost, *given]
         try:
             return build()
         finally:

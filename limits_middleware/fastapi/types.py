@@ -81,7 +81,8 @@ def rules_in_extra(extra: object) -> list[Rule]:
 
 def _rules_on(core: Core) -> list[Rule]:
     """pydantic keeps the JSON Schema hook of each annotation that has one, and a Rule has."""
-    metadata = core.get("metadata") or {}
+    if not (metadata := core.get("metadata")):
+        return []
     hooks = metadata.get("pydantic_js_annotation_functions", ())
     owners = (getattr(hook, "__self__", None) for hook in hooks)
     rules = [owner for owner in owners if isinstance(owner, Rule)]
@@ -148,6 +149,9 @@ class TypeReader:
         if "cls" in core and core["type"] in ("model", "dataclass"):
             key = id(core), 0
             config = {**config, "cls": core["cls"]}
+        elif core.keys() == {"type", "items_schema"} and core["type"] == "list":
+            # pydantic writes list[Item] anew each time, and one type for them all saves much work.
+            key = id(self._type_for(core["items_schema"], config)), 0
         else:
             key = id(core), id(config)
         if key not in self._types:

@@ -3,6 +3,7 @@
 import json
 import re
 from enum import Enum
+from functools import lru_cache
 from typing import TypeAlias
 
 from limits_middleware.rules.errors import PolicyError
@@ -22,6 +23,11 @@ _STEP = re.compile(rf'\.?(\[\*\])|\.?\[("(?:[^"\\]|\\.)*")\]|\.(\*|{_PLAIN_KEY})
 def parse_path(text: object) -> Path:
     if not isinstance(text, str) or not text:
         raise PolicyError(f"a path is a string like 'items[*].name' or '$', not {text!r}.")
+    return _parse_path(text)
+
+
+@lru_cache(maxsize=8192)  # A route's paths are read again for each plan that it runs under.
+def _parse_path(text: str) -> Path:
     rest = text[1:] if text == "$" or text.startswith(("$.", "$[")) else f".{text}"
     steps: list[str | Wildcard] = []
     while rest:

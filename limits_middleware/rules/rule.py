@@ -1,7 +1,7 @@
 """A rule: what one path may contain."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from limits_middleware.limits import Limit
@@ -151,8 +151,7 @@ class BoundRule:
 
 
 def options_of(rule: Rule) -> dict[str, Any]:
-    options = {field.name: getattr(rule, field.name) for field in fields(rule)}
-    return {option: amount for option, amount in options.items() if amount is not None}
+    return {option: amount for option, amount in vars(rule).items() if amount is not None}
 
 
 def read_rules(rules: object, parse: Callable[[str], Path]) -> dict[str, Rule]:
@@ -185,9 +184,11 @@ def bind(
 ) -> tuple[BoundRule, ...]:
     amounts: dict[str, dict[str, int]] = {text: {} for text in rules}
     pools: dict[str | None, dict[str, int]] = {}
+    paths = {}
     for text, rule in rules.items():
         with at(repr(text)):
-            _check_place(rule, parse(text))
+            paths[text] = parse(text)
+            _check_place(rule, paths[text])
         if rule.forbid:
             amounts[text]["forbid"] = 0  # It is a count of the values that aren't null.
         for option, given in options_of(rule).items():
@@ -207,7 +208,7 @@ def bind(
     return tuple(
         BoundRule(
             text,
-            parse(text),
+            paths[text],
             amounts[text] | pools.get(rule.pool, {}),
             rule,
             rule.tokens if counts_tokens else None,

@@ -209,6 +209,9 @@ class Table:
             node.watched = True
 
     def _measure(self, rules: Sequence[BoundRule], prefix: str) -> Node:
+        if not rules:
+            return Node(bytes_cap=self._any_string, items_cap=self._any_container)
+
         def slots(option: str) -> list[int]:
             found = (self._slot(rule, option, prefix) for rule in rules if option in rule.options)
             return list(dict.fromkeys(found))  # two rules of a pool count one value once

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import fastapi
 import pytest
 from fastapi import (
     APIRouter,
@@ -449,7 +450,8 @@ def test_head_gets_the_rules_and_the_client_of_the_get_that_it_runs():
             await self.app(scope, receive, send)
 
     app, got = protect(FastAPI(), Policy(quota="1/hour", client=Depends(lambda org: org))), []
-    app.router.route_class = AlsoHead
+    if tuple(map(int, fastapi.__version__.split(".")[:2])) < (0, 170):  # From then on, it does.
+        app.router.route_class = AlsoHead
 
     @app.get("/orgs/{org}/rows")
     def rows(limit: Few = 1):

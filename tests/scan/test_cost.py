@@ -53,3 +53,13 @@ def test_a_file_costs_its_size_once(format):
         )
 
     assert (round(cost(b"file"), 2), round(cost(b"text"), 2)) == (1, 3)
+
+
+@pytest.mark.parametrize("format", ["auto", "json", "jsonl", "jsonrpc"])
+def test_the_budget_and_not_a_count_decides_how_many_values_pass(format):
+    def status(budget, body):
+        return send(Policy(format=format, budget=budget), body)[0].status
+
+    pairs = b'{"params":[%b[1,2]]}' % (b"[1,2]," * 20_000)
+    assert [status(budget, pairs) for budget in ("8 MiB", "2 MiB")] == [200, 413]
+    assert status("2 MiB", b'{"params":["%b"]}' % (b"x" * 2**20)) == 200

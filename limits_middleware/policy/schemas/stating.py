@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from limits_middleware.policy.schemas.places import Place
@@ -10,7 +11,7 @@ from limits_middleware.policy.schemas.shapes import leading_to
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.options import AS_FLAT
-from limits_middleware.rules.paths import Wildcard, format_path
+from limits_middleware.rules.paths import Path, Wildcard, format_path
 from limits_middleware.rules.rule import Rule
 from limits_middleware.rules.table import STRING_OPTIONS
 
@@ -23,12 +24,18 @@ def rules_for(root: Place, *, any_shape: bool = False) -> dict[str, Rule]:
     limited = leading_to(_stated, root, Place.parts)
     rules: dict[str, Rule] = {}
     for place in filter(limited.__contains__, root.all()):
-        options = {"same_as": format_path(place.same_as.path)} if place.same_as else _stated(place)
-        if not (any_shape or place.same_as):
-            rules |= _with_other_shapes(place, options, limited)
-        elif options:
-            rules[format_path(place.path)] = Rule(**options, any_shape=any_shape or None)
+        if place.same_as is not None:
+            rules[format_path(place.path)] = _same_as(place.same_as.path, any_shape)
+        elif not any_shape:
+            rules |= _with_other_shapes(place, _stated(place), limited)
+        elif options := _stated(place):
+            rules[format_path(place.path)] = Rule(**options, any_shape=True)
     return rules
+
+
+@lru_cache(maxsize=1024)
+def _same_as(path: Path, any_shape: bool) -> Rule:
+    return Rule(same_as=format_path(path), any_shape=any_shape or None)
 
 
 def _with_other_shapes(
