@@ -2,11 +2,14 @@
 
 from typing import Annotated
 
+import anthropic
+import openai
 import pytest
 from fastapi import FastAPI, UploadFile
 from fastapi.testclient import TestClient
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from benchmarks.servers import asgi, running
 from limits_middleware import Policy, RoutePolicy, Rule, protect
 
 CHAT = "/v1/chat/completions"
@@ -81,3 +84,32 @@ def test_the_output_cap_is_put_only_where_the_model_takes_it(fields, got):
     policy = Policy.preset("openai", limits={"LLM_MAX_OUTPUT_TOKENS": 500})
     client = serving(create_model("Capped", __base__=Chat, **fields), policy)
     assert client.post(CHAT, json=HELLO).json() == HELLO | got
+
+
+def typed_api():
+    class Request(Chat):
+        max_tokens: int = 16
+
+    app = protect(FastAPI(), Policy.preset("openai").merge(Policy.preset("anthropic")))
+
+    @app.post(CHAT)
+    def complete(request: Request):
+        return {"choices": [{"message": request.messages[0]}]}
+
+    @app.post("/v1/messages")
+    def answer(request: Request):
+        return {"content": [{"type": "text", "text": request.messages[0].content}]}
+
+    return app
+
+
+def test_the_real_sdks_can_call_a_typed_api():
+    with running(asgi("uvicorn", f"{__name__}:typed_api", "--factory")) as server:
+        chats = openai.OpenAI(base_url=f"{server.url}/v1", api_key="k").chat.completions
+        messages = anthropic.Anthropic(base_url=server.url, api_key="k").messages
+        assert chats.create(**HELLO).choices[0].message.content == "Hello"
+        assert messages.create(**HELLO, max_tokens=9).content[0].text == "Hello"
+        with pytest.raises(openai.APIStatusError, match="larger than 100 bytes"):
+            chats.create(**saying("x" * 101))
+        with pytest.raises(anthropic.APIStatusError, match="larger than 100 bytes"):
+            messages.create(**saying("x" * 101), max_tokens=9)

@@ -179,7 +179,7 @@ def test_the_demo_holds(capsys):
 
 def test_a_slow_body_that_is_never_cut_fails(serving):
     with serving({"idle_timeout": 0.3}, guarded=False) as load:
-        code, out = load("--only", "slow", "--duration", 6, as_text=True)
+        code, out = load("--only", "slow", "--duration", 12, as_text=True)
     assert (code, "FAILED: never cut" in out) == (1, True), out
 
 

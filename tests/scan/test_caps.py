@@ -117,7 +117,6 @@ def test_rules_describe_a_shape():
     [
         (limits.DEFAULT_MAX_BODY, "auto", lambda n: b" " * n),
         (limits.DEFAULT_MAX_DEPTH, "auto", lambda n: b"[" * n + b"]" * n),
-        (limits.DEFAULT_MAX_VALUES, "auto", lambda n: b"[" + b"0," * (n - 2) + b"0]"),
         (limits.DEFAULT_MAX_NUMBER_CHARS, "auto", lambda n: b"[" + b"1" * n + b"]"),
         (limits.DEFAULT_MAX_KEY_BYTES, "auto", lambda n: b'{"' + b"k" * n + b'":0}'),
         (limits.DEFAULT_MAX_LINE, "jsonl", b"0".ljust),

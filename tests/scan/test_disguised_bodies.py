@@ -17,6 +17,7 @@ DEEP = b"[" * 200
 NOTE = route(format="form", fields={"note": Rule(max_chars=4)})
 HIDDEN = b'Content-Disposition: form-data; name="note"\r\n\r\n12345\r\n'
 FINE = multipart((b"note", b"1"))
+FEW_PARTS = Policy(max_parts=1000)
 
 
 def cost(body, **options):
@@ -33,7 +34,7 @@ def test_a_false_coding_does_not_switch_auto_off(coding):
     headers, flood = {"content-encoding": coding}, dumps([[]] * 9000)
     assert refused(Policy(), DEEP, headers=headers)[:2] == (422, "max_depth")
     assert cost(flood, headers=headers) >= cost(flood)
-    assert refused(Policy(), b"a&" * 1001, headers=headers | URLENCODED)[1] == "max_parts"
+    assert refused(FEW_PARTS, b"a&" * 1001, headers=headers | URLENCODED)[1] == "max_parts"
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_charset_that_hides_brackets_is_charged_for_them():
 
 @pytest.mark.parametrize("start", [b"[=&", b'"&', b"{}&"])
 def test_a_form_that_opens_like_json_is_still_a_form(start):
-    assert refused(Policy(), start + b"a&" * 1001, headers=URLENCODED)[1] == "max_parts"
+    assert refused(FEW_PARTS, start + b"a&" * 1001, headers=URLENCODED)[1] == "max_parts"
 
 
 @pytest.mark.parametrize("frame", [b'["%b"]', b"\0%b"])
