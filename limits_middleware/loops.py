@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 from asyncio import current_task
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,6 +62,19 @@ def lacks_a_task() -> bool:
 
 in_a_task = asyncio.create_task
 
+_tasks: set[asyncio.Task[None]] = set()
+"""asyncio keeps only weak references to its tasks."""
+
+
+def start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run it in the background. It must raise nothing, and end by itself."""
+    loop = running_loop()
+    if isinstance(loop, _TrioLoop):
+        import_module("trio").lowlevel.spawn_system_task(function)
+    else:
+        _tasks.add(task := loop.create_task(function()))
+        task.add_done_callback(_tasks.discard)
+
 
 class Ticker:
     """Calls ``tick`` on the running loop every so many seconds, until it returns False."""
@@ -81,11 +94,6 @@ class Ticker:
             if self._tick() and self._loop is None:
                 self._loop = loop
                 loop.call_later(self._seconds, partial(self._run, loop))
-
-
-def threads_are_all_busy() -> bool:
-    """Whether handlers wait for the pool that Starlette and Litestar run them in."""
-    return anyio.to_thread.current_default_thread_limiter().statistics().tasks_waiting > 0
 
 
 class Threads:

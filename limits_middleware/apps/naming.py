@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from limits_middleware.apps.django import django_routes
 from limits_middleware.apps.routes import served_by
@@ -10,6 +10,8 @@ from limits_middleware.policy.matching import Match, Router
 
 _WORD = re.compile(r"[A-Za-z_.-]{1,32}|v\d{1,2}[a-z]{0,8}\d?")
 _MOST_SEGMENTS = 12
+_MOST_KEPT = 4096  # paths whose routes are remembered
+_LONGEST_KEPT = 256  # characters
 _USUAL_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "QUERY")
 
 
@@ -18,6 +20,7 @@ class RouteNames:
 
     def __init__(self, app: object) -> None:
         self._app = app
+        self._found = lru_cache(_MOST_KEPT)(self._find)
 
     @cached_property
     def known(self) -> list[str]:
@@ -26,12 +29,21 @@ class RouteNames:
         return [*dict.fromkeys(one.name for one in served), *django_routes(self._app)]
 
     @cached_property
+    def in_threads(self) -> set[str]:
+        """The names of the routes with ``def`` handlers."""
+        return {served.name for served in served_by(self._app) if served.needs_thread}
+
+    @cached_property
     def _router(self) -> Router[str]:
         matches = [(Match.parse(text), name) for name in self.known for text in name.split(" | ")]
         return Router(matches, "")
 
     def of_the_app(self, method: str, path: str) -> str:
         """It is empty if the app shows no such route."""
+        find = self._found if len(path) <= _LONGEST_KEPT else self._find
+        return find(method, path)
+
+    def _find(self, method: str, path: str) -> str:
         return self._router.find(method, path)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from inspect import isclass
+from inspect import isasyncgenfunction, isclass, iscoroutinefunction, unwrap
 from typing import Any
 
 from starlette.routing import PARAM_REGEX
@@ -46,6 +46,12 @@ class Served:
     def name(self) -> str:
         return f"{','.join(self.named_methods)} {self.match.path}".strip()
 
+    @cached_property
+    def needs_thread(self) -> bool:
+        """Whether Starlette or FastAPI runs its handler in one of anyio's threads."""
+        handler = getattr(self.route, "endpoint", None)
+        return callable(handler) and not isclass(handler) and is_sync(handler)
+
     def match_for(self, method: str) -> str:
         """With the app's own spelling of the path, where a match can have that."""
         for text in (f"{method} {self.path}", f"{method} {self.match.path}"):
@@ -68,6 +74,11 @@ class Served:
         if hasattr(self.route, "route_handlers"):  # Litestar's, which reads +1 as an int
             return self.match.pattern
         return Match.parse(self.path).pattern if self.is_one_handler else self.match.pattern
+
+
+def is_sync(call: Any) -> bool:
+    forms = (call, unwrap(call), type(call).__call__)
+    return not any(iscoroutinefunction(form) or isasyncgenfunction(form) for form in forms)
 
 
 def served_by(app: object) -> list[Served]:

@@ -2,20 +2,17 @@
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from starlette.types import Message, Send
 
+from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.turns import Turns
 from limits_middleware.capacity.pool import ClientKey
-from limits_middleware.capacity.quotas.reservation import Reservation
 from limits_middleware.policy.compiled import Route
+from limits_middleware.quotas.reservation import Reservation
 from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.meter import Meter, estimate
 from limits_middleware.scan.verdict import Tokens, Verdict
-
-if TYPE_CHECKING:
-    from limits_middleware.asgi.gate import Gate
 
 _OF_QUOTA = 10  # A guess at the output is at most a tenth of a quota, so a small one still admits.
 
@@ -26,7 +23,7 @@ class Account:
     _status = 0
     meter: Meter | None = None
 
-    def __init__(self, gate: "Gate", route: Route, client: ClientKey, verdict: Verdict) -> None:
+    def __init__(self, gate: Gate, route: Route, client: ClientKey, verdict: Verdict) -> None:
         self._gate, self._route, self._size = gate, route, verdict.size
         self._final: set[str] = set()
         """The units that nothing but the app may settle again."""

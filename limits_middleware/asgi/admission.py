@@ -1,9 +1,10 @@
 """What the app finds in ``scope["limits"]``."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from limits_middleware.asgi.account import Account
+from limits_middleware.asgi.gate import Gate
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
@@ -13,27 +14,22 @@ from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import SkippedLine, Verdict
 
-if TYPE_CHECKING:
-    from limits_middleware.asgi.gate import Gate
-    from limits_middleware.asgi.middleware import LimitsMiddleware
-
 
 class Admission:
     """What was done to let a request in. On a WebSocket, it describes the latest message."""
 
-    __slots__ = ("__weakref__", "account", "gate", "lease", "policy", "route", "verdict")
-
-    # These belong to the gate's Ticket, which is the one kind of Admission.
+    # These belong to the Ticket, which is the one kind of Admission.
     route: Route
     verdict: Verdict
     lease: Lease
-    gate: "Gate"
-    account: Account | None
+    gate: Gate
+    account: Account | None = None
     policy: Policy
     """The policy that it came in under."""
 
     @property
-    def guard(self) -> "LimitsMiddleware":
+    def guard(self) -> Any:
+        """The LimitsMiddleware that let it in."""
         return self.gate.guard
 
     @property
@@ -98,7 +94,7 @@ class Admission:
         return await self.gate.counts.usage(self.lease.client, self.policy.compiled.quotas)
 
     def release(self) -> None:
-        """Return the cost early, for a long stream that has dropped its body. Safe to repeat."""
+        """Return the cost early, for a handler that has dropped its body. It is safe to repeat."""
         self.lease.release((self.lease.capacity.reserve, self.lease.capacity.main))
 
     def __repr__(self) -> str:

@@ -1,11 +1,13 @@
 """What the two HTTP transports have in common: receiving a body, judging it, and refusing it."""
 
+from threading import get_ident
 from typing import TypeAlias
 
 from starlette.types import Message, Receive, Scope, Send
 
 from limits_middleware.asgi.deadlines import Deadline
 from limits_middleware.asgi.intake import Intake
+from limits_middleware.asgi.listener import Listener
 from limits_middleware.asgi.refuse import Upload, drain, send_refusal
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.capacity.buffer import Buffer
@@ -28,21 +30,36 @@ DRAIN_FROM = "limits.drain_from"
 _BUFFERED = 64 * 1024
 
 
-class ClientLeft(Exception):
-    """The client went away before its request ran, so there is nobody to answer."""
-
-
 class Body:
     """Most bodies need only a glance. ``inspect`` begins the full inspection of any other."""
 
     asked = ended = False
+    listener: Listener | None = None
+    intake: Intake | None = None
+    buffer: Buffer | None = None
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive) -> None:
-        self.ticket, self.scope, self.receive = ticket, scope, receive
-        self.intake: Intake | None = None
-        self.buffer: Buffer | None = None
+        self.ticket = ticket
+        self.scope = scope
+        self.receive = receive
+        self._thread = get_ident()
         self.tallies: Tallies | None = () if ticket.gate.has_metrics else None
         """For a glance."""
+
+    def listen(self) -> Listener:
+        """From now on all reading goes through the listener."""
+        if self.listener is None:
+            self.listener = Listener(self.receive)
+            self.receive = self.listener.receive
+        return self.listener
+
+    @property
+    def has_left(self) -> bool:
+        return self.listener is not None and self.listener.has_left
+
+    def watch_client(self) -> None:
+        if get_ident() == self._thread:  # Test clients may run several loops at once.
+            self.listen().watch_in_the_background()
 
     def may_glance(self) -> bool:
         """Whether the headers promise a small, plain body, and the query passes as it is."""

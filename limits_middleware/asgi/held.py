@@ -2,9 +2,10 @@
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.asgi.body import Arrival, Body, ClientLeft
+from limits_middleware.asgi.body import Arrival, Body
 from limits_middleware.asgi.deadlines import Deadline
 from limits_middleware.asgi.intake import Intake
+from limits_middleware.asgi.listener import ClientLeft
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.capacity.buffer import Buffer, expect_to_spool
@@ -28,6 +29,8 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
             body.buffer.end_charge()
             await call_app(app, scope, body.replay, send, ticket.verdict, body.buffer.size)
     finally:
+        if body.listener is not None:
+            body.listener.stop()
         if body.buffer is not None:
             await (body.intake or body.buffer).close()
 
@@ -46,10 +49,32 @@ async def receive_first(
             ticket.report(scope)
             await body.refuse(ticket.verdict.refusal, send)
     except ClientLeft:
-        ticket.has_left = True
+        ticket.was_abandoned = True
     finally:
         if body.intake is not None:
             await body.intake.close()
+        ticket.end()
+
+
+async def take_thread_first(
+    app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Call the app once it is this request's turn for a thread."""
+    body = HeldBody(ticket, scope, receive)
+    listener = body.listen()
+    try:
+        if ticket.route.enforced and ticket.route.is_controlled:
+            try:
+                await ticket.take_thread(scope, listener)
+            except LimitExceeded as error:
+                ticket.verdict = Verdict(refusal=error.refusal)
+                ticket.report(scope)
+                body.inspect()
+                return await body.refuse(error.refusal, send)
+        await app(scope, listener.receive, send)
+    except ClientLeft:
+        ticket.was_abandoned = scope["limits"].was_abandoned = True
+    finally:
         ticket.end()
 
 
@@ -124,9 +149,7 @@ class HeldBody(Body):
                 await self.buffer.settle()
 
     async def watch(self) -> None:
-        """The body has ended, so only a disconnect can still come."""
-        if (await self.receive())["type"] == "http.disconnect":
-            raise ClientLeft
+        await self.listen().watch()
 
     async def replay(self) -> Message:
         if (buffer := self.buffer) is not None and not self._is_replayed:
@@ -138,4 +161,4 @@ class HeldBody(Body):
                 self._last = {"type": "http.request", "body": piece, "more_body": False}
             await buffer.close()  # The response may stream for long.
         last, self._last = self._last, None
-        return last or await self.receive()
+        return last or await self.listen().receive()

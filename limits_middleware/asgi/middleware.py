@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from limits_middleware.apps.mismatches import mismatches
-from limits_middleware.asgi.body import ClientLeft
 from limits_middleware.asgi.clients import address_of, key_of
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.asgi.held import hold
+from limits_middleware.asgi.listener import ClientLeft
 from limits_middleware.asgi.streamed import stream
+from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.asgi.websocket import converse
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.learn.recording import Recording
@@ -142,19 +143,24 @@ class LimitsMiddleware:
             return await self.app(scope, receive, send)
         if self._on_granian and lacks_a_task():
             return await in_a_task(self(scope, receive, send))
-        if (hooks := (gate := self.gate).hooks) is None:
-            ticket = scope["limits"] = gate.open(scope, gate.policy, address_of(scope))
+        if type(scope["headers"]) is not list:  # Any iterable is allowed, and we'd use it up.
+            scope["headers"] = list(scope["headers"])
+        gate = self.gate
+        if gate.hooks is None:
+            ticket = scope["limits"] = Ticket(gate, scope, gate.policy, address_of(scope))
         else:
-            ticket = scope["limits"] = await gate.open_by_asking(hooks, scope)
+            ticket = scope["limits"] = Ticket(gate, scope, *await gate.identify(scope))
+            gate.view.hand_over_seat(scope, ticket.lease)
         try:
             if kind == "websocket":
                 await converse(self.app, ticket, scope, receive, send)
             else:
+                gate.control.pacer.arrivals += 1
                 transport = hold if ticket.route.holds else stream
-                await transport(self.app, ticket, scope, receive, ticket.arrive(scope, send))
+                await transport(self.app, ticket, scope, receive, ticket.following(send))
         except ClientLeft:
-            ticket.has_left = True
+            ticket.was_abandoned = True
         finally:
             ticket.end()
-        if hooks is not None:
-            hooks.look_again(scope, ticket.lease.client)
+        if gate.hooks is not None:
+            gate.hooks.look_again(scope, ticket.lease.client)

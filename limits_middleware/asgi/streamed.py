@@ -8,8 +8,9 @@ from collections import deque
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.asgi.body import Body, ClientLeft
+from limits_middleware.asgi.body import Body
 from limits_middleware.asgi.intake import Intake
+from limits_middleware.asgi.listener import ClientLeft
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.scan.glance import NO_BODY, glance
@@ -25,10 +26,12 @@ class ResponseAborted(RuntimeError):
 
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
     body = (_Checked if ticket.route.enforced else _DryRun)(ticket, scope, receive)
+    listener = body.listen()
     try:
         await ticket.admit(await body.begin(), body)
         await body.run(app, send)
     finally:
+        listener.stop()
         if body.intake is not None:
             if ticket.account is not None:
                 ticket.account.correct(body.intake.verdict())

@@ -1,151 +1,167 @@
-"""Whether a request may run."""
+"""One request: what it has been given, from its arrival until its app returns."""
 
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from starlette.types import Message, Scope, Send
 
+from limits_middleware.apps.probes import is_probe
 from limits_middleware.asgi.account import Account
 from limits_middleware.asgi.admission import Admission
-from limits_middleware.asgi.measurement import Measurement
-from limits_middleware.capacity.endpoints import Endpoint
-from limits_middleware.capacity.lease import Lease, Sender
-from limits_middleware.capacity.quotas.reservation import Reservation
+from limits_middleware.asgi.filler import is_filler
+from limits_middleware.asgi.gate import Gate
+from limits_middleware.capacity.lease import Lease, Transport
+from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.capacity.seats import Seats
 from limits_middleware.capacity.waiting import take_room
+from limits_middleware.control.demand import Demand
+from limits_middleware.control.lane import WATCHING, Lane, Request
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
-from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
+from limits_middleware.quotas.reservation import Reservation
 from limits_middleware.refusal import LimitExceeded, Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import Verdict
 
-if TYPE_CHECKING:
-    from limits_middleware.asgi.gate import Gate
 
-_LOOK_EVERY = 101  # requests
+class HttpRequest(Transport, Request, Protocol):
+    scope: Scope
 
 
 class Ticket(Admission):
-    """One request, or one WebSocket, from its arrival until its app returns.
+    """It doesn't keep the scope, which keeps it: that cycle would outlive the request."""
 
-    It doesn't keep the scope, which keeps it: that cycle would outlive the request.
-    """
+    was_abandoned = False
+    """Its client went away before it could run."""
+    _status = 0
+    _lane: Lane | None = None
+    _unanswered: HttpRequest | None = None
+    """It is there while the lane is timing the request."""
+    _demand: Demand | None = None
+    _has_waited_for_a_seat = False
+    _opening: Account | None = None
+    """It becomes the ``account`` once its reservation has been taken."""
 
-    __slots__ = ("_endpoint", "_measurement", "_opening", "has_left")
+    def __init__(self, gate: Gate, scope: Scope, policy: Policy, client: ClientKey) -> None:
+        self.gate = gate
+        self.policy = policy
+        self.route = route = gate.view.find_route(policy, scope)
+        self.verdict = NO_BODY
+        if route.enforced:
+            self.lease = Lease(
+                gate.capacity, client, route.settings.max_wait, route.settings.weight
+            )
+        else:
+            self.lease = Lease(gate.dry_run_capacity, client, 0)
 
-    def __init__(self, gate: "Gate", policy: Policy, route: Route, lease: Lease) -> None:
-        self.gate, self.route, self.lease = gate, route, lease
-        self.policy, self.verdict, self.account = policy, NO_BODY, None
-        self.has_left = False
-        """Its client went away before it could run."""
-        self._endpoint: Endpoint | None = None
-        self._opening: Account | None = None
-        """It becomes the ``account`` once its reservation has been taken."""
-        self._measurement: Measurement | None = None
+    # Going in
 
-    def arrive(self, scope: Scope, send: Send) -> Send:
-        """Count an HTTP request in. Returns the ``send`` for it.
-
-        A request that is alone on its route can't have queued, and would get memory in any case.
-        So if the route is cheap, only a few such requests are measured.
-        """
-        route, gate = self.route, self.gate
-        (pacer := gate.capacity.pacer).arrivals += 1
-        if pacer.arrivals % _LOOK_EVERY == 1:
-            gate.look_for_proxy(scope, self.lease.client)
-        if route.quotas:
-            send = self.accounting(send)
-        if route.is_automatic or (route.enforced and gate.memory is not None):
-            endpoint = gate.endpoint_at.get((scope["method"], scope["path"]))
-            endpoint = self._endpoint = endpoint or gate.find_endpoint(scope, route)
-            endpoint.requests += 1
-            is_due = gate.capacity.clock() > endpoint.measure_at
-            if is_due or endpoint.requests > 1 or pacer.is_closed:
-                self._measurement = Measurement(gate, endpoint, self.lease, is_due)
-                return self._following(send)
-        return self._following(send) if route.has_seats else send
-
-    def end(self) -> None:
-        """Return all that it has taken."""
-        if self._measurement is not None:
-            self._measurement.end()
-        self.lease.close()
-        if self.account is not None:
-            self.account.end()
-        if self._opening is not None:
-            self._opening.reservation.close()
-        if (endpoint := self._endpoint) is not None:
-            endpoint.requests -= 1
-            if not (endpoint.is_established or endpoint.requests):
-                self.lease.capacity.endpoints.forget(endpoint)
-
-    async def admit(self, verdict: Verdict, sender: Sender, *, seat: bool = True) -> Refusal | None:
-        """Take a seat, memory and the quotas for a request that has passed, or say why not.
-
-        Quotas are checked first, so that a client with none left doesn't wait, and reserved last,
-        so that a request which is refused for anything else uses none.
-        """
-        route, lease, self.verdict = self.route, self.lease, verdict
+    async def admit(self, verdict: Verdict, request: HttpRequest) -> Refusal | None:
+        """Take all that an HTTP request needs in order to run, or say why it can't."""
+        self.verdict = verdict
         if verdict.refusal is not None:
             return verdict.refusal
-        measurement = self._measurement
+        route = self.route
+        control = self.gate.control
+        now = control.capacity.clock()
+        if now >= control.check_at:
+            control.check(now)
+            self.gate.look_for_proxy(request.scope, self.lease.client)
+        lane = self._lane = self.gate.find_lane(request.scope, route, verdict.lane)
+        # Most requests need only a little of the budget, and that is free.
+        is_plain = not (route.quotas or route.has_seats or lane.has_seats)
+        if not (is_plain and verdict.size < lane.free_below and self._try_small_cost()):
+            refusal = await self._take_everything(request, self._demand_for(lane, request.scope))
+            if refusal is not None:
+                return refusal
+            now = control.capacity.clock()
+        if route.is_controlled:
+            self._unanswered = request
+            lane.on_time[request] = now
+            control.active[lane] = None
+            if self._has_waited_for_a_seat:  # Its client may be about to give up.
+                request.watch_client()
+        return None
+
+    async def admit_on_a_socket(
+        self, verdict: Verdict, transport: Transport, *, is_handshake: bool
+    ) -> Refusal | None:
+        """A WebSocket has no lane. Its handshake takes the seat, and each message its cost."""
+        self.verdict = verdict
+        return verdict.refusal or await self._take_everything(transport, seated=is_handshake)
+
+    async def take_thread(self, scope: Scope, transport: Transport) -> None:
+        """For a sync dependency that runs before admission. Raises LimitExceeded (503)."""
+        control = self.gate.control
+        control.check(control.capacity.clock())
+        lane = self._lane = self.gate.find_lane(scope, self.route, "", before_admission=True)
+        await self._take_room(transport, [lane])
+
+    def _try_small_cost(self) -> bool:
+        cost = self.verdict.cost
+        lease = self.lease
+        return not (cost and self.route.enforced) or (
+            cost <= lease.capacity.small_cost and lease.try_take(lease.capacity.reserve, cost)
+        )
+
+    def _demand_for(self, lane: Lane, scope: Scope) -> Demand | None:
+        memory = self.gate.control.memory
+        if memory is None or self.verdict.size < lane.free_below or is_probe(scope):
+            return None
+        return memory.demand_of(lane, self.verdict.size)
+
+    async def _take_everything(
+        self, transport: Transport, demand: Demand | None = None, *, seated: bool = True
+    ) -> Refusal | None:
+        """Quotas are checked first, so that a client with none left doesn't wait.
+
+        They are reserved last, so that a request which is refused for anything else uses none.
+        """
+        self._demand = demand
         try:
-            if route.quotas:
-                await self._check_account(verdict)
-            cost, capacity, seats, claim = verdict.cost * route.enforced, lease.capacity, None, None
-            if measurement is not None or (route.has_seats and seat):
-                if capacity.clock() >= capacity.pacer.check_at:
-                    await capacity.pacer.check(lease.max_wait)
-                seats = self._claim_seat()
-                claim = None if measurement is None else measurement.claim(verdict)
-            if (seats is not None and not lease.try_take(seats, 1)) or (
-                cost
-                and not (cost <= capacity.small_cost and lease.try_take(capacity.reserve, cost))
-            ):
-                await take_room(lease, seats, cost, sender, claim)
-            elif claim is not None and not claim.try_start():
-                await take_room(lease, seats, 0, sender, claim)
+            if self.route.quotas:
+                await self._check_account()
+            if self.route.enforced:
+                seats = self._seats() if seated else []
+                await self._take_room(transport, seats, self.verdict.cost, demand)
+            elif demand is not None:
+                self.lease.try_take(demand, 1, force=True)
             if self._opening is not None:
                 await self._open_account(self._opening)
         except LimitExceeded as error:
-            self.verdict = verdict._replace(refusal=error.refusal)
+            self.verdict = self.verdict._replace(refusal=error.refusal)
             return error.refusal
-        if measurement is not None:
-            measurement.begin()
         return None
 
-    def _claim_seat(self) -> Seats | None:
-        """The seats to wait for. Raises LimitExceeded (429) if the client has its most already."""
-        lease, route = self.lease, self.route
-        if (most := route.settings.max_concurrent_per_client) < UNLIMITED:
-            claimed = lease.capacity.seats[route.owner].claimed
-            if claimed.by_client.get(lease.client, 0) >= most:
+    def _seats(self) -> list[Seats]:
+        """Raises LimitExceeded (429) if the client has its most requests already."""
+        lease = self.lease
+        settings = self.route.settings
+        seats: list[Seats] = []
+        if self.route.has_seats:
+            of_route = lease.capacity.seats[self.route.owner]
+            most = settings.max_concurrent_per_client
+            if of_route.claimed.by_client.get(lease.client, 0) >= most:
                 raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
-            lease.try_take(claimed, 1)
-        if route.is_automatic:
-            return None if self._measurement is None else self._measurement.automatic_seats()
-        if not route.has_seats:
-            return None
-        return lease.capacity.seats[route.owner].up_to(route.settings.max_concurrent)
+            if most < UNLIMITED:
+                lease.try_take(of_route.claimed, 1)
+            if settings.max_concurrent < UNLIMITED:
+                seats.append(of_route.up_to(settings.max_concurrent))
+        if self._lane is not None and self._lane.has_seats and self.route.is_controlled:
+            seats.append(self._lane)
+        return seats
 
-    def _following(self, send: Send) -> Send:
-        """A client's own count of requests ends with the response, not with a background task."""
-
-        def send_followed(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start" and self._measurement is not None:
-                self._measurement.answered(failed=message["status"] >= 400)
-            elif (
-                self.route.has_seats
-                and message["type"] == "http.response.body"
-                and not message.get("more_body")
-            ):
-                self.lease.release((self.lease.capacity.seats[self.route.owner].claimed,))
-            return send(message)
-
-        return send_followed
+    async def _take_room(
+        self, transport: Transport, seats: list[Seats], cost: int = 0, demand: Demand | None = None
+    ) -> None:
+        is_seated = self._lane is not None and self._lane in seats
+        if self._lane is not None and is_seated:
+            self.gate.control.active[self._lane] = None
+        self._has_waited_for_a_seat = is_seated
+        await take_room(self.lease, transport, seats, cost, demand)
+        self._has_waited_for_a_seat = is_seated and self.lease.waited > 0
 
     def add_cost(self, cost: int) -> None:
         """For what a request turns out to need once it runs. It can't wait, so others must."""
@@ -153,41 +169,101 @@ class Ticket(Admission):
         if self.route.enforced:
             self.lease.try_take(self.lease.capacity.main, cost, force=True)
 
-    async def _check_account(self, verdict: Verdict) -> None:
+    # Quotas
+
+    async def _check_account(self) -> None:
         # An app may cancel its wait for a WebSocket's message, and then ask for it again.
         if self._opening is None or not self._opening.reservation.is_being_taken:
-            self._opening = Account(self.gate, self.route, self.lease.client, verdict)
+            self._opening = Account(self.gate, self.route, self.lease.client, self.verdict)
             await self._opening.reservation.check()
 
     async def _open_account(self, account: Account) -> None:
         await account.reservation.take()
         if self.account is not None:
             account.follow(self.account)
-        self.account, self._opening = account, None
+        self.account = account
+        self._opening = None
 
     async def check_quotas(self, size: int) -> None:
         """Raises LimitExceeded if a body of this size wouldn't fit."""
-        route, amounts = self.route, {"requests": 1, "bytes": size}
-        await Reservation(self.gate.counts, route.quotas, self.lease.client, amounts).check()
+        amounts = {"requests": 1, "bytes": size}
+        await Reservation(self.gate.counts, self.route.quotas, self.lease.client, amounts).check()
 
-    def accounting(self, send: Send) -> Send:
-        def send_accounted(message: Message) -> Awaitable[None]:
+    # Going out
+
+    def following(self, send: Send) -> Send:
+        """A ``send`` that lets go of each thing as the answer gets far enough."""
+
+        def send_followed(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                self._status = message["status"]
+                if self.verdict.cost:  # From here on, measuring has what the request keeps.
+                    self.release()
+            elif self._status:
+                is_last = not message.get("more_body")
+                if self._unanswered and (is_last or not is_filler(message.get("body", b""))):
+                    self._stop_timing(self._status)
+                if is_last and self.route.has_seats:  # A background task is not the client's.
+                    self.lease.release([self.lease.capacity.seats[self.route.owner].claimed])
             return send(message) if self.account is None else self.account.send(message, send)
 
-        return send_accounted
+        return send_followed
+
+    def _stop_timing(self, status: int) -> None:
+        """``status`` is 0 if the request has ended with no answer."""
+        lane = self._lane
+        request = self._unanswered
+        assert lane is not None and request is not None
+        self._unanswered = None
+        control = self.gate.control
+        now = control.capacity.clock()
+        seconds = lane.end(request, now, status)
+        if seconds is not None and lane.state is not WATCHING:
+            control.overload.answered(lane, seconds, now)
+        if self._has_waited_for_a_seat:
+            self._has_waited_for_a_seat = False
+            lane.note_wait(was_in_vain=request.has_left)
+        if self.lease.held:
+            self.lease.release([lane])
+
+    def end(self) -> None:
+        """Return all that it has taken."""
+        if self._lane is not None:
+            self._leave_lane(self._lane)
+        self.lease.close()
+        if self.account is not None:
+            self.account.end()
+        if self._opening is not None:
+            self._opening.reservation.close()
+
+    def _leave_lane(self, lane: Lane) -> None:
+        control = self.gate.control
+        has_succeeded = 0 < self._status < 400
+        if self._unanswered is not None:
+            self._stop_timing(0)
+        if self._has_waited_for_a_seat:
+            lane.note_wait(was_in_vain=self.was_abandoned or self.verdict.refusal is not None)
+        if self._demand is not None and self._demand in self.lease.held and control.memory:
+            control.memory.end(lane, self._demand, self.verdict.size, has_succeeded=has_succeeded)
+        if not lane.is_established:
+            lane.is_established = has_succeeded
+            control.lanes.leave(lane)
+        self._lane = None
+
+    # Telling the operator and the client
 
     def report(self, scope: Scope) -> None:
         """Tell the observer of the verdict, once it is final."""
-        verdict, route, gate = self.verdict, self.route, self.gate
-        if verdict.refusal is not None:
-            if verdict.refusal.status in (429, 503):
+        refusal = self.verdict.refusal
+        route = self.route
+        gate = self.gate
+        if refusal is not None:
+            if refusal.status in (429, 503):
                 gate.look_for_proxy(scope, self.lease.client)
             cause = self.lease.trouble
-            gate.observer.refused(
-                route, verdict.refusal, scope, enforced=route.enforced, cause=cause
-            )
+            gate.observer.refused(route, refusal, scope, enforced=route.enforced, cause=cause)
         elif gate.has_metrics or not route.enforced:
-            gate.observer.admitted(route, verdict, self.lease.waited)
+            gate.observer.admitted(route, self.verdict, self.lease.waited)
 
     def reply(self, refusal: Refusal) -> Reply:
         if callable(errors := self.route.settings.errors):

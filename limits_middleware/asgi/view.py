@@ -6,6 +6,7 @@ from starlette.types import Scope
 
 from limits_middleware.apps.layers import PathReader
 from limits_middleware.apps.naming import RouteNames
+from limits_middleware.capacity.lease import Lease
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.policy import Policy
 
@@ -36,6 +37,9 @@ class AppView:
         """The name of the app's own route for a request. It is empty if the app shows none."""
         return self.names.of_the_app(scope.get("method", "WS"), self.path_of(scope))
 
+    def needs_thread(self, scope: Scope) -> bool:
+        return self.name_of(scope) in self.names.in_threads
+
     def path_of(self, scope: Scope) -> str:
         """The request's path, as the app's router most likely reads it."""
         if not self._paths.has_own_root and not scope.get("root_path"):
@@ -45,3 +49,6 @@ class AppView:
     def answers(self, scope: Scope) -> dict[str, Any]:
         """What the app's own dependencies gave for ``client`` and ``policy_for``."""
         return {}
+
+    def hand_over_seat(self, scope: Scope, lease: Lease) -> None:
+        """Give the request any seat that was taken for those dependencies."""

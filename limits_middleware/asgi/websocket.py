@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from limits_middleware.asgi.body import ClientLeft
 from limits_middleware.asgi.intake import Intake
+from limits_middleware.asgi.listener import ClientLeft
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.asgi.turns import Turns
@@ -28,10 +28,10 @@ class _Closed(OSError):
 async def converse(
     app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    send = ticket.accounting(send) if ticket.route.quotas else send
+    send = ticket.following(send) if ticket.route.quotas else send
     route, socket = ticket.route, _Socket(ticket, scope, receive, send)
     ticket.lease.try_take(ticket.lease.capacity.sockets, 1)
-    refusal = await ticket.admit(await socket.handshake(), socket)
+    refusal = await ticket.admit_on_a_socket(await socket.handshake(), socket, is_handshake=True)
     if refusal is not None or route.plan.query is not None or route.has_seats:
         ticket.report(scope)
     try:
@@ -84,7 +84,7 @@ class _Incoming:
         ticket = self._ticket
         if not self._is_reported:
             ticket.release()  # An attempt that was cancelled may have taken the cost.
-            await ticket.admit(await self._judge(), self, seat=False)
+            await ticket.admit_on_a_socket(await self._judge(), self, is_handshake=False)
             ticket.report(scope)
             self._is_reported = True
         if ticket.route.enforced and ticket.verdict.refusal is None and self._intake is not None:

@@ -9,19 +9,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from limits_middleware.capacity.endpoints import Endpoints
-from limits_middleware.capacity.pacer import Batch, Pacer
 from limits_middleware.capacity.pool import ClientKey, Pool
 from limits_middleware.capacity.queue import FairQueue
-from limits_middleware.capacity.seats import RouteSeats, Seats
+from limits_middleware.capacity.seats import RouteSeats
 from limits_middleware.capacity.spool import Spool
 from limits_middleware.rules.options import ProcessSettings
 from limits_middleware.rules.table import Cap
-
-if TYPE_CHECKING:
-    from limits_middleware.capacity.memory import Memory
 
 
 class Capacity:
@@ -30,8 +24,9 @@ class Capacity:
     def __init__(
         self, settings: ProcessSettings, small_cost: int, clock: Callable[[], float] | None = None
     ) -> None:
-        clock = clock or monotonic
-        self.settings, self.clock, self.lock = settings, clock, threading.Lock()
+        self.settings = settings
+        self.clock = clock or monotonic
+        self.lock = threading.Lock()
         self.queues: dict[Pool, FairQueue] = {}
         self.waiting = 0
         """Requests. One may be in several queues."""
@@ -57,13 +52,10 @@ class Capacity:
             self.past_size, self.past_share, self.bodies, self.spoolable, self.small_bodies
         )  # fmt: skip
 
-        self.disk, self.spool = Pool(settings.max_spool, share=share), Spool(settings.spool_dir)
-        self.pacer = Pacer(self._ready_for_seats, self._admit_to_seats, clock)
-        self.endpoints = Endpoints(self.pacer, clock)
-        self.seats: dict[str, RouteSeats] = defaultdict(lambda: RouteSeats(self.pacer))
+        self.disk = Pool(settings.max_spool, share=share)
+        self.spool = Spool(settings.spool_dir)
+        self.seats: dict[str, RouteSeats] = defaultdict(RouteSeats)
         """By route."""
-        self.memory: Memory | None = None
-        """Measured memory, unless that is off."""
         self.sockets = Pool()
         """Open WebSockets, which may hold nothing else. Only the metrics want them counted."""
 
@@ -76,38 +68,19 @@ class Capacity:
         pools = [self.reserve, self.main] if cost <= self.main.size else [self.reserve]
         return dict.fromkeys(pools if cost else (), cost)
 
-    def count_clients(self) -> int:
-        """Those that hold something, or wait."""
-        pools = [self.reserve, self.main, *self.for_bodies, self.disk, self.sockets]
-        pools += [seats for route in [*self.seats.values()] for seats in route.by_limit.values()]
-        pools += [endpoint.seats for endpoint in [*self.endpoints.by_name.values()]]
-        waiting = [queue.lines for queue in [*self.queues.values()]]
-        return len(set[ClientKey]().union(*(pool.by_client for pool in pools), *waiting))
+    def waiting_for(self, pool: Pool) -> int:
+        queue = self.queues.get(pool)
+        return 0 if queue is None else queue.size
 
     def changed(self, client: ClientKey) -> None:
         """Call it when what a client holds, or waits for, has changed. It admits whoever fits."""
         now = self.clock()
-        for queue in self.queues.values():
+        queues = self.queues
+        for queue in queues.values():
             queue.update(client, now)
-        while any(queue.admit_next(now) for queue in [*self.queues.values()]):
-            pass
+        while served := next((q for q in [*queues.values()] if q.admit_next(now)), None):
+            # Queues may draw on the same room, so one that has had its turn goes to the back.
+            if queues.pop(served.pool, None) is not None:
+                queues[served.pool] = served
         if self.on_change is not None:
             self.on_change()
-
-    def _ready_for_seats(self) -> dict[Batch, int]:
-        with self.lock:
-            return {
-                seats.batch: int(min(queue.size, seats.empty))
-                for seats, queue in self.queues.items()
-                if isinstance(seats, Seats) and seats.empty > 0
-            }
-
-    def _admit_to_seats(self, batch: Batch | None) -> None:
-        with self.lock:
-            if batch is None:
-                return self.changed(None)
-            for seats, queue in [*self.queues.items()]:
-                if isinstance(seats, Seats) and seats.batch is batch:
-                    for _ in range(batch.size):
-                        queue.admit_next(self.clock())
-            return None

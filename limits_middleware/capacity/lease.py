@@ -16,10 +16,10 @@ from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import OPTIONS
 from limits_middleware.rules.table import Cap
 
-_LEAST_RETRY = 0.5  # seconds until a request that couldn't be refused is judged again
+_JUDGED_EVERY = 1  # seconds until a request that couldn't be refused is judged again
 
 
-class Sender(Protocol):
+class Transport(Protocol):
     """A request's transport, while the request waits in line."""
 
     async def store(self) -> None:
@@ -60,10 +60,13 @@ class Lease:
     def __init__(
         self, capacity: Capacity, client: ClientKey, max_wait: float, weight: float = 1
     ) -> None:
-        self.capacity, self.client, self.max_wait = capacity, client, max_wait
+        self.capacity = capacity
+        self.client = client
+        self.max_wait = max_wait
         self.weight = weight
         self.held: dict[Pool, int] = {}
-        self._is_closed, self.waited = False, 0.0
+        self._is_closed = False
+        self.waited = 0.0
         self.trouble = ""
         """For the log: the cause of a refusal that is the server's fault."""
 
@@ -90,7 +93,7 @@ class Lease:
         wanted: Mapping[Pool, int],
         patience: float,
         cap: Cap,
-        sender: Sender | None = None,
+        transport: Transport | None = None,
         *,
         first_in: Collection[Pool] = (),
         may_refuse: Callable[[], bool] = lambda: True,
@@ -140,12 +143,12 @@ class Lease:
         try:
             while True:
                 with waiting:
-                    if sender is not None and patience > 0:
-                        await sender.watch()
+                    if transport is not None and patience > 0:
+                        await transport.watch()
                     await anyio.sleep_forever()
                 if granted or may_refuse():
                     break
-                waiting = anyio.move_on_after(patience := max(self.max_wait / 2, _LEAST_RETRY))
+                waiting = anyio.move_on_after(patience := _JUDGED_EVERY)
         finally:
             self.waited += capacity.clock() - since
             with capacity.lock:
@@ -174,15 +177,18 @@ class Lease:
         finally:
             capacity.lock.release()
 
+    def hand_over(self, other: "Lease") -> None:
+        """Give all that it holds to another lease, whose client may be another."""
+        with self.capacity.lock:
+            while self.held:
+                pool, amount = self.held.popitem()
+                pool.add(self.client, -amount)
+                pool.add(other.client, amount)
+                other.held[pool] = other.held.get(pool, 0) + amount
+        other.waited += self.waited
+
     def close(self) -> None:
         """Return everything. It is safe to repeat."""
-        capacity, client = self.capacity, self.client
-        capacity.lock.acquire()
-        try:
-            self._is_closed, held, self.held = True, self.held, {}
-            for pool in held:
-                pool.add(client, -held[pool])
-            if capacity.queues or capacity.on_change:
-                capacity.changed(client)
-        finally:
-            capacity.lock.release()
+        self._is_closed = True
+        if self.held or self.capacity.on_change:
+            self.release([*self.held])

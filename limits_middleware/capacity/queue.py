@@ -12,6 +12,7 @@ came, then goes before all others. Of the rest, those whose requests are all sta
 """
 
 import math
+import random
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ from limits_middleware.capacity.pool import ClientKey, Pool
 
 _PACE_MEMORY = 256  # turns
 _MAX_RETRY_AFTER = 30  # seconds; some clients sleep for however long they are told
+_LIGHT_USE = 1 / 4  # of the busiest client's
+
+_jitter = random.SystemRandom()  # The app may have seeded the shared generator.
 
 
 @dataclass(eq=False, slots=True)
@@ -82,36 +86,41 @@ class FairQueue:
     """It exists only while somebody waits."""
 
     def __init__(self, pool: Pool, now: float) -> None:
-        self.pool, self.size = pool, 0
+        self.pool = pool
+        self.began = now
+        self.size = 0
         self.lines: dict[ClientKey, _Line] = {}
-        self._by_use, self._by_need = _Ranking(), _Ranking()
-        self._joined, self._granted, self._moved_at = 0, 0, now
-        self._newest_first, self._fresh_for, self._most_used = False, 0.0, 0.0
+        self._by_use = _Ranking()
+        self._by_need = _Ranking()
+        self._joined = self._granted = 0
+        self._moved_at = now
+        self.is_newest_first = False
+        self._fresh_for = self._most_used = 0.0
         self.pace = 0.0
         """The average seconds from one turn to the next."""
 
-    @property
-    def unserved(self) -> int:
-        """Those who wait, and those who gave up or were refused."""
-        return self._joined - self._granted
-
-    def reorder(self, now: float, *, newest_first: bool, fresh_for: float) -> None:
-        """A request is stale once it has waited ``fresh_for`` seconds."""
-        if newest_first != self._newest_first:
-            self._newest_first, self._fresh_for, self._most_used = newest_first, fresh_for, 0
-            for client, line in self.lines.items():
-                line.used, line.began_with, line.counted_at = 0, 0, now
-                self.update(client, now)
+    def serve_newest_first(self, now: float, fresh_for: float) -> None:
+        """It lasts until the queue is empty. A request is stale after ``fresh_for`` seconds."""
+        if self.is_newest_first:
+            return
+        self.is_newest_first = True
+        self._fresh_for = fresh_for
+        self._most_used = 0
+        for client, line in self.lines.items():
+            line.used = line.began_with = 0
+            line.counted_at = now
+            self.update(client, now)
 
     def waiting(self, client: ClientKey) -> int:
         return len(self.lines[client].waiters) if client in self.lines else 0
 
     def join(self, waiter: Waiter, now: float, *, first: bool = False) -> None:
         """With ``first``, it goes before its own client's other waiters."""
-        self.size, self._joined = self.size + 1, self._joined + 1
+        self.size += 1
+        self._joined += 1
         if (line := self.lines.get(waiter.client)) is None:
             level = self._most_used
-            if self.lines and not self._newest_first:
+            if self.lines and not self.is_newest_first:
                 level = self._first_in_line(now).used
             # Among clients that are level, twice the weight waits half as long.
             number = self._joined - len(self.lines) * (1 - 1 / waiter.weight)
@@ -135,7 +144,8 @@ class FairQueue:
         if (line := self.lines.get(client)) is None:
             return
         line.count_use(now)
-        line.held, head = self.pool.by_client.get(client, 0), self._head(line)
+        line.held = self.pool.by_client.get(client, 0)
+        head = self._head(line)
         line.weight = head.weight
         self._by_use.put(line, self._rank(line, now))
         if line.held + head.amount <= self.pool.overtaking:
@@ -152,25 +162,30 @@ class FairQueue:
             if self.pool.fits((head := self._head(line)).client, head.amount, head.own):
                 self._granted += 1
                 self.pace += (now - self._moved_at - self.pace) / min(self._granted, _PACE_MEMORY)
-                self._moved_at, self._most_used = now, max(self._most_used, line.used)
+                self._moved_at = now
+                self._most_used = max(self._most_used, line.used)
                 head.grant()
                 return True
         return False
 
     def retry_after(self, now: float) -> int:
-        """The seconds in which those who wait now should be through."""
+        """The seconds in which those who wait now should be through, or up to twice that.
+
+        Without the jitter, clients that were refused together would all come back together.
+        """
         pace = max(self.pace, now - self._moved_at)
-        return min(max(math.ceil(self.size * pace), 1), _MAX_RETRY_AFTER)
+        seconds = min(max(math.ceil(self.size * pace), 1), _MAX_RETRY_AFTER // 2)
+        return _jitter.randint(seconds, 2 * seconds)
 
     def _head(self, line: _Line) -> Waiter:
-        return next(reversed(line.waiters) if self._newest_first else iter(line.waiters))
+        return next(reversed(line.waiters) if self.is_newest_first else iter(line.waiters))
 
     def _rank(self, line: _Line, now: float) -> tuple[float, ...]:
         line.count_use(now)
-        if not self._newest_first:
+        if not self.is_newest_first:
             return line.used, line.held, line.number
         came = line.waiters[self._head(line)]
-        if 4 * (line.used - line.began_with) <= self._most_used - line.began_with:
+        if line.used - line.began_with <= _LIGHT_USE * (self._most_used - line.began_with):
             return 0, line.held, -came
         return 1 + (now - came > self._fresh_for), line.used, -came
 

@@ -25,6 +25,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 from starlette.websockets import WebSocket
 
+from limits_middleware.apps.routes import is_sync
 from limits_middleware.asgi.clients import id_of
 from limits_middleware.fastapi.parameters import dependants_in
 from limits_middleware.observe.observer import Observer
@@ -55,6 +56,7 @@ class Lookup:
         self.is_shared = False
         """The route depends on some of the same things."""
         self.keeps_open = any(_yields(dependant.call) for dependant in self.dependants)
+        self.needs_thread = any(is_sync(dependant.call) for dependant in self.dependants)
         self.needs_lifespan = any(getattr(d, "scope", None) == "lifespan" for d in self.dependants)
 
     def share_with(self, handler: Dependant) -> None:

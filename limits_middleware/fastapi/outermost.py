@@ -14,6 +14,7 @@ from limits_middleware.asgi.deadlines import Deadline
 from limits_middleware.asgi.refuse import Upload, send_refusal
 from limits_middleware.asgi.streamed import ResponseAborted
 from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.capacity.lease import Lease
 from limits_middleware.fastapi.routes import VISIT
 from limits_middleware.loops import within
 from limits_middleware.refusal import LimitExceeded, Refusal, past
@@ -68,6 +69,8 @@ class Visit:
     """What the guard is to call."""
     answers: dict[str, Any] | None = None
     """What the dependencies for ``client`` and ``policy_for`` gave."""
+    seated: Lease | None = None
+    """It has the seat at the threads that those dependencies took."""
     compiled: Any = None
     guarded: Scope | None = None
     """The scope that the guard has, while it has the request."""

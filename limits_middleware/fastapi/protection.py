@@ -18,11 +18,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from limits_middleware.apps.layers import without_root
 from limits_middleware.asgi.clients import address_of
 from limits_middleware.asgi.handler import limit_exceeded_handler
-from limits_middleware.asgi.held import receive_first
+from limits_middleware.asgi.held import receive_first, take_thread_first
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.asgi.view import AppView
-from limits_middleware.capacity.quotas.reservation import EXPOSED
+from limits_middleware.capacity.lease import Lease
 from limits_middleware.fastapi import validation
 from limits_middleware.fastapi.app_route import AppRoute
 from limits_middleware.fastapi.errors import validation_error_handler
@@ -37,6 +37,7 @@ from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.schemas.annotate import annotate_in_place
 from limits_middleware.policy.settings import is_dependency
+from limits_middleware.quotas.reservation import EXPOSED
 from limits_middleware.refusal import LimitExceeded
 from limits_middleware.scan.headers import BodyHeaders
 
@@ -177,9 +178,8 @@ class Protection(AppView):
         visit.handle = handle
         visit.guarded = scope
         guard: ASGIApp = self.guard if route.lookup is None else self._look_up_and_guard
-        if route.lookup is not None and self._may_receive_first(route, scope):
-            scope["limits"] = self.guard.gate.open(scope, self.guard.policy, address_of(scope))
-            guard = partial(receive_first, guard, scope["limits"])
+        if route.lookup is not None and scope["type"] == "http":
+            guard = self._before_the_lookup(route.lookup, guard, scope)
         if "starlette.max_body_size" in scope and "max_body_size" in route.found.limits:
             # We read the body before the route can raise the limit that the app has set.
             from starlette.middleware.body_limit import RequestBodyLimitMiddleware
@@ -189,15 +189,25 @@ class Protection(AppView):
             await guard(scope, receive, send)
         finally:
             visit.route, visit.handle, visit.guarded = outer
-        if scope["type"] == "http" and "limits" in scope and scope["limits"].has_left:
+        if scope["type"] == "http" and "limits" in scope and scope["limits"].was_abandoned:
             with suppress(OSError):
                 await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
 
-    def _may_receive_first(self, route: AppRoute, scope: Scope) -> bool:
-        """A session that the lookup leaves open shouldn't have to wait for a slow upload."""
-        assert route.lookup is not None
-        if not (route.lookup.keeps_open and route.lookup.is_shared and scope["type"] == "http"):
-            return False
+    def _before_the_lookup(self, lookup: Lookup, guard: ASGIApp, scope: Scope) -> ASGIApp:
+        """The client is not known yet, so these steps go by its address."""
+        gate = self.guard.gate
+        new_ticket = partial(Ticket, gate, scope, gate.policy, address_of(scope))
+        if lookup.needs_thread:
+            ticket = scope["limits"] = new_ticket()
+            scope[VISIT].seated = ticket.lease
+            guard = partial(take_thread_first, guard, ticket)
+        # A session that the lookup leaves open shouldn't have to wait for a slow upload.
+        if lookup.keeps_open and lookup.is_shared and self._may_receive_first(scope):
+            scope["limits"] = new_ticket()
+            guard = partial(receive_first, guard, scope["limits"])
+        return guard
+
+    def _may_receive_first(self, scope: Scope) -> bool:
         headers = BodyHeaders.read(scope["headers"])
         usual = self.find_route(self.guard.policy, scope)
         fits = 0 < headers.length <= usual.settings.max_body
@@ -212,11 +222,21 @@ class Protection(AppView):
             visit.answers = await run.solve(visit.route.lookup)
             if not visit.route.lookup.is_shared:
                 await run.close()
+            if visit.seated is not None and not self._keeps_its_seat(scope):
+                visit.seated.close()
             await self.guard(scope, receive, send)
         except BaseException as error:
             await run.close(error)
             raise
         await run.close()
+
+    def _keeps_its_seat(self, scope: Scope) -> bool:
+        """A request that holds a connection mustn't queue behind those that wait for one."""
+        lookup = scope[VISIT].route.lookup
+        has_no_body = not BodyHeaders.read(scope["headers"]).least_size and scope["method"] == "GET"
+        return self.needs_thread(scope) and (
+            has_no_body or (lookup.keeps_open and lookup.is_shared)
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = scope[VISIT]
@@ -245,6 +265,13 @@ class Protection(AppView):
     def name_of(self, scope: Scope) -> str:
         return scope[VISIT].route.name  # type: ignore[no-any-return]
 
+    def needs_thread(self, scope: Scope) -> bool:
+        return scope[VISIT].route.found.served.needs_thread  # type: ignore[no-any-return]
+
+    def hand_over_seat(self, scope: Scope, lease: Lease) -> None:
+        if (seated := scope[VISIT].seated) is not None and seated.capacity is lease.capacity:
+            seated.hand_over(lease)
+
     def answers(self, scope: Scope) -> dict[str, Any]:
         return dict(scope[VISIT].answers or {})
 
@@ -259,11 +286,11 @@ class Protection(AppView):
         visit.route = self._by_path.find(scope["method"], path)
         scope = {**scope, VISIT: visit}
         gate = self.guard.gate
-        ticket = gate.open(scope, gate.policy, None)
+        ticket = Ticket(gate, scope, gate.policy, None)
         if gate.hooks is not None and size > ticket.route.settings.max_body:  # A plan may allow it.
             if "policy_for" in self._hooks:
                 visit.answers = await self._look_up_early(scope, visit.route, path)
-            ticket = await gate.open_by_asking(gate.hooks, scope)
+            ticket = Ticket(gate, scope, *await gate.identify(scope))
         if (
             visit.route is None and not ticket.route.matches
         ):  # A middleware may yet change the path.

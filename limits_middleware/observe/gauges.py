@@ -1,51 +1,65 @@
-"""The metrics that are read off a Capacity: each one's name, its help, and how to read it."""
+"""The metrics that are read off a middleware's state: each one's name, help, and how to read it."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from limits_middleware.capacity.capacity import Capacity
-from limits_middleware.capacity.endpoints import Endpoint
-from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.capacity.pool import ClientKey
+from limits_middleware.control.control import Control
+from limits_middleware.control.lane import Lane
 
-ByRoute: TypeAlias = Callable[[Capacity], dict[str, int]]
-Levels: TypeAlias = Callable[[Capacity], dict[tuple[str, ...], int]]
+ByRoute: TypeAlias = Callable[[Control], dict[str, int]]
+Levels: TypeAlias = Callable[[Control], dict[tuple[str, ...], int]]
 
 
-def _endpoints(capacity: Capacity) -> list[Endpoint]:
+def _lanes(control: Control) -> list[Lane]:
     """A name that may yet be forgotten would leave its label behind."""
-    return [one for one in [*capacity.endpoints.by_name.values()] if one.is_established]
+    return [lane for lane in [*control.lanes.by_name.values()] if lane.is_established]
 
 
-def _seats_in_use(capacity: Capacity) -> dict[str, int]:
-    numbered = {route: seats.taken.used for route, seats in [*capacity.seats.items()]}
-    automatic = {one.name: one.seats.used for one in _endpoints(capacity)}
-    return {name: numbered.get(name, 0) + automatic.get(name, 0) for name in numbered | automatic}
+def _seats_in_use(control: Control) -> dict[str, int]:
+    automatic = {lane.name: lane.inside for lane in _lanes(control) if lane.is_automatic}
+    fixed = [*control.capacity.seats.items()]
+    return automatic | {route: seats.taken.used for route, seats in fixed if seats.by_limit}
 
 
-def _seat_limits(capacity: Capacity) -> dict[str, int]:
-    limits = {one.name: one.seats.limit for one in _endpoints(capacity)}
-    for route, seats in [*capacity.seats.items()]:
-        if numbers := [limit for limit in [*seats.by_limit] if limit < UNLIMITED]:
-            limits[route] = max(numbers)
-    return limits
+def _limit_of(lane: Lane) -> int:
+    if lane.size < math.inf:
+        return int(lane.size)
+    return max(lane.used, 1) if lane.batch < math.inf else 0
 
 
-GAUGES: dict[str, tuple[str, Callable[[Capacity], int]]] = {
-    "limits_budget_bytes": ("The memory budget.", lambda c: int(c.budget.amount)),
+def _seat_limits(control: Control) -> dict[str, int]:
+    automatic = {lane.name: _limit_of(lane) for lane in _lanes(control)}
+    fixed = [*control.capacity.seats.items()]
+    return automatic | {route: max([*seats.by_limit]) for route, seats in fixed if seats.by_limit}
+
+
+def _active_clients(control: Control) -> int:
+    capacity = control.capacity
+    pools = [capacity.reserve, capacity.main, *capacity.for_bodies, capacity.disk, capacity.sockets]
+    pools += [seats for route in [*capacity.seats.values()] for seats in [*route.by_limit.values()]]
+    pools += [*control.active]
+    waiting = [queue.lines for queue in [*capacity.queues.values()]]
+    return len(set[ClientKey]().union(*(pool.by_client for pool in pools), *waiting))
+
+
+GAUGES: dict[str, tuple[str, Callable[[Control], int]]] = {
+    "limits_budget_bytes": ("The memory budget.", lambda c: int(c.capacity.budget.amount)),
     "limits_budget_in_use_bytes": (
-        "The cost of the requests that are running.",
-        lambda c: c.reserve.used + c.main.used - c.bodies.used,
+        "The cost of the requests that have not begun to answer.",
+        lambda c: c.capacity.reserve.used + c.capacity.main.used - c.capacity.bodies.used,
     ),
     "limits_held_bytes": (
         "Memory taken by bodies that are arriving or waiting.",
-        lambda c: c.small_bodies.used + c.bodies.used,
+        lambda c: c.capacity.small_bodies.used + c.capacity.bodies.used,
     ),
-    "limits_waiting_requests": ("Requests waiting for a seat or for memory.", lambda c: c.waiting),
-    "limits_active_clients": (
-        "Clients that have or wait for room.",
-        Capacity.count_clients,
+    "limits_waiting_requests": (
+        "Requests waiting for a seat or for memory.",
+        lambda c: c.capacity.waiting,
     ),
-    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.disk.used),
+    "limits_active_clients": ("Clients that have or wait for room.", _active_clients),
+    "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.capacity.disk.used),
 }
 ROUTE_GAUGES: dict[str, tuple[str, ByRoute]] = {
     "limits_seats_in_use": ("Requests in the app, on a route with seats.", _seats_in_use),
@@ -53,17 +67,20 @@ ROUTE_GAUGES: dict[str, tuple[str, ByRoute]] = {
 }
 
 
-def _memory_in_use(capacity: Capacity) -> dict[tuple[str, ...], int]:
-    return {(): capacity.memory.current()} if capacity.memory else {}
+def _memory_in_use(control: Control) -> dict[tuple[str, ...], int]:
+    return {(): control.memory.gauge.current()} if control.memory else {}
 
 
-def _max_memory(capacity: Capacity) -> dict[tuple[str, ...], int]:
-    return {(): int(capacity.memory.cap.amount)} if capacity.memory else {}
+def _max_memory(control: Control) -> dict[tuple[str, ...], int]:
+    return {(): int(control.memory.cap.amount)} if control.memory else {}
 
 
-def _growths(capacity: Capacity) -> dict[tuple[str, ...], int]:
-    measured = (one for one in _endpoints(capacity) if one.growths.by_class)
-    return {(one.name,): max(g.each for g in [*one.growths.by_class.values()]) for one in measured}
+def _needs(control: Control) -> dict[tuple[str, ...], int]:
+    return {
+        (lane.name,): max(demand.amount for demand in demands)
+        for lane in _lanes(control)
+        if (demands := [*lane.demands.values()])
+    }
 
 
 # These don't add up over workers, so the highest is shown.
@@ -74,5 +91,5 @@ LEVELS: dict[str, tuple[str, tuple[str, ...], Levels]] = {
         _memory_in_use,
     ),
     "limits_max_memory_bytes": ("The setting max_memory.", (), _max_memory),
-    "limits_route_memory_bytes": ("What a route's requests each take.", ("route",), _growths),
+    "limits_route_memory_bytes": ("What a route's requests each take.", ("route",), _needs),
 }

@@ -23,7 +23,7 @@ try:
 except ImportError as error:
     raise ImportError("metrics need an extra. In a checkout: pip install '.[metrics]'") from error
 
-from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.control.control import Control
 from limits_middleware.observe.gauges import GAUGES, LEVELS, ROUTE_GAUGES, ByRoute
 from limits_middleware.observe.usage import BUCKETS, Usage, label_of
 from limits_middleware.policy.compiled import Route
@@ -148,7 +148,7 @@ class Metrics:
             for follower in [*self._followers]:
                 follower.update()
                 for gauge, read in self._levels.items():
-                    for labels, value in read(follower.capacity).items():
+                    for labels, value in read(follower.control).items():
                         (gauge.labels(*labels) if labels else gauge).set(value)
 
     def _write_soon(self) -> None:
@@ -181,11 +181,11 @@ class Metrics:
     def store_changed(self, *, is_down: bool) -> None:
         self._store_down.inc(1 if is_down else -1)
 
-    def follow(self, capacity: Capacity) -> None:
-        follower = _Follower(self._gauges, self._route_gauges, capacity)
+    def follow(self, control: Control) -> None:
+        follower = _Follower(self._gauges, self._route_gauges, control)
         self._followers.append(follower)
         if self._is_shared:
-            capacity.on_change = partial(self._changed, follower)
+            control.capacity.on_change = partial(self._changed, follower)
 
     def _changed(self, follower: "_Follower") -> None:
         follower.has_served = True
@@ -193,7 +193,7 @@ class Metrics:
 
 
 class _Follower:
-    """Keeps the gauges in step with one capacity. It adds changes, as middlewares may share them.
+    """Keeps the gauges in step with one middleware. It adds changes, as middlewares may share them.
 
     A server may build the app once and then fork its workers. Each of those then has the budget,
     and the parent, which serves nothing, has none.
@@ -201,11 +201,11 @@ class _Follower:
 
     def __init__(
         self,
-        gauges: dict[Gauge, Callable[[Capacity], int]],
+        gauges: dict[Gauge, Callable[[Control], int]],
         route_gauges: dict[Gauge, ByRoute],
-        capacity: Capacity,
+        control: Control,
     ) -> None:
-        self._gauges, self._route_gauges, self.capacity = gauges, route_gauges, capacity
+        self._gauges, self._route_gauges, self.control = gauges, route_gauges, control
         self._shown_by_route: dict[tuple[Gauge, str], int] = {}
         self._shown = dict.fromkeys(gauges, 0)
         self.has_served = False
@@ -213,13 +213,12 @@ class _Follower:
         _followers.add(self)
 
     def update(self) -> None:
-        capacity = self.capacity
         for gauge, read in self._gauges.items():
-            if change := read(capacity) - self._shown[gauge]:
+            if change := read(self.control) - self._shown[gauge]:
                 self._shown[gauge] += change
                 gauge.inc(change)
         for gauge, read_all in self._route_gauges.items():
-            for route, value in read_all(capacity).items():
+            for route, value in read_all(self.control).items():
                 if value != (shown := self._shown_by_route.get((gauge, route))):
                     self._shown_by_route[gauge, route] = value
                     gauge.labels(shown_name(route)).inc(value - (shown or 0))

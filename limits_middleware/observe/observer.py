@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
-from limits_middleware.capacity.capacity import Capacity
+from limits_middleware.control.control import Control
+from limits_middleware.control.lane import Lane
 from limits_middleware.observe.log import Log, logger
 from limits_middleware.observe.usage import label_of
 from limits_middleware.policy.compiled import Route
@@ -39,11 +40,11 @@ class Observer:
         self._advised: set[str] = set()
         self._unsettled: dict[str, float] = {}
 
-    def started(self, capacity: Capacity) -> None:
+    def started(self, control: Control) -> None:
         if not self.log.is_silent:
-            _announce(capacity.settings.budget)
+            _announce(control.capacity.settings.budget)
         if self.metrics is not None:
-            self.metrics.follow(capacity)
+            self.metrics.follow(control)
 
     def refused(
         self, route: Route, refusal: Refusal, scope: Scope, *, enforced: bool, cause: str = ""
@@ -64,11 +65,14 @@ class Observer:
             except Exception:
                 self.hook_failed("the on_refusal hook")
 
-    def limited(self, route: str, cause: str | None) -> None:
-        """An automatic limit has begun on one of the app's routes, or (None) it has ended."""
-        route = route.partition(" | ")[0]
-        line = f"limiting {route}: {cause}" if cause else f"no longer limiting {route}"
-        self.log.write(("limiting",), line)
+    def limit_began(self, lanes: list[Lane], evidence: str) -> None:
+        for lane in lanes:
+            verb = "limiting" if lane.is_enforced else "would limit"
+            self.log.write(("limiting",), f"{verb} {lane.brief}: {evidence}")
+
+    def limit_ended(self, lane: Lane) -> None:
+        verb = "no longer limiting" if lane.is_enforced else "would no longer limit"
+        self.log.write(("limit ended",), f"{verb} {lane.brief}")
 
     def advise(self, line: str) -> None:
         """Say once that something is set up wrongly."""
@@ -89,8 +93,11 @@ class Observer:
                         f' Call scope["limits"].settle({unit}=...), or write "requests".'
                     )
 
-    def memory_changed(self, line: str) -> None:
-        self.log.write(("memory",), line)
+    def memory_is_short(self, detail: str) -> None:
+        self.log.write(("memory",), f"memory is short, so requests that need it wait: {detail}")
+
+    def memory_is_unreadable(self, error: Exception) -> None:
+        self.advise(f"memory can't be measured here, so only the budget applies ({error!r})")
 
     def store_changed(self, cause: str | None) -> None:
         """The quota store has begun to fail, for this cause, or (None) it is back."""

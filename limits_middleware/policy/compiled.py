@@ -10,7 +10,7 @@ from limits_middleware.policy.matching import Match, Router
 from limits_middleware.policy.route import RoutePolicy, shown_name
 from limits_middleware.policy.settings import resolve_settings
 from limits_middleware.refusal import format_amount, name_of
-from limits_middleware.rules.amounts import AUTO, UNLIMITED
+from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError, at
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.options import (
@@ -24,8 +24,8 @@ from limits_middleware.rules.options import (
 )
 from limits_middleware.rules.paths import Wildcard, parse_name, parse_path
 from limits_middleware.rules.quotas import Quota, resolve_quotas
-from limits_middleware.rules.rule import BoundRule, bind, options_of
-from limits_middleware.rules.table import CONTAINERS, Table
+from limits_middleware.rules.rule import BoundRule, Rule, bind, options_of
+from limits_middleware.rules.table import CONTAINERS, LANE, Table
 from limits_middleware.scan.formats import format_named, formats_for
 from limits_middleware.scan.plan import Plan
 
@@ -33,6 +33,7 @@ DEFAULT_ROUTE = "*"
 """The name of the route for requests that match no other."""
 
 _BYTE_CAPS = ("max_bytes", "max_chars", "max_json_bytes", "max_total_bytes", "max_decoded_bytes")
+_MODEL = BoundRule("model", ("model",), {}, Rule(any_shape=True), LANE)
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
@@ -48,7 +49,7 @@ class Route:
     enforced: bool  # it is not a dry run
     holds: bool  # the app is called only once the whole body has passed
     has_seats: bool  # it has a number for them, in all or for each client
-    is_automatic: bool  # its seats are found by measuring
+    is_controlled: bool  # overload control has not been turned off
     owner: str  # the route whose seats it uses
     quotas: tuple[Quota, ...]
     grace: int  # seconds before min_rate applies
@@ -130,7 +131,7 @@ def compile_route(
         enforced=settings.mode == "enforce",
         holds=settings.hold and settings.mode == "enforce",
         has_seats=has_seats,
-        is_automatic=settings.mode == "enforce" and settings.max_concurrent == AUTO,
+        is_controlled=settings.max_concurrent != UNLIMITED,
         owner=(given.owner or given.name) if given else DEFAULT_ROUTE,
         quotas=quotas,
         grace=grace,
@@ -207,9 +208,10 @@ def _plan(
     if container_cost is not None:
         json.costs.append((CONTAINERS, container_cost))
     query.add_rules(None, rules.get("query", ()))
-    (form if format.flat else json).add_rules(
-        None, rules.get("fields", ()), json_in_strings=format.json_in_strings
-    )
+    fields = rules.get("fields", ())
+    if settings.optional and fields and not format.flat:  # It is a preset's route.
+        fields = (*fields, _MODEL)
+    (form if format.flat else json).add_rules(None, fields, json_in_strings=format.json_in_strings)
     if format.as_form is not None:
         form.add_rules(None, [*filter(None, map(for_a_form, rules.get("fields", ())))])
     for group, bound in rules.items():

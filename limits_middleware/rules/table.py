@@ -27,6 +27,9 @@ ANYTHING = STRING | ARRAY | OBJECT
 FREE = 0
 """The node for values that no path reaches."""
 
+LANE = "lane"
+"""In place of a rule's role for tokens: a string there names the request's lane."""
+
 KEY_SHOWN = 72
 """A scanner reports this many bytes of a key: more than a pointer will show."""
 
@@ -94,6 +97,7 @@ class Node:
     token_role: str = ""  # what a number here says about tokens
     described: int = ANYTHING  # ``shapes``, before a string was let in for the JSON inside it
     may_embed_json: bool = False
+    names_lane: bool = False
 
 
 class Table:
@@ -226,6 +230,8 @@ class Table:
         if low is not None and high is not None and low > high:
             raise PolicyError(f"{rules[0].text!r}: clamp_min ({low}) is above clamp_max ({high}).")
         roles = {rule.token_role for rule in rules if rule.token_role}
+        names_lane = LANE in roles
+        roles.discard(LANE)
         text_slots = self._note_roles(roles)
         most = min(amounts("max_value"), default=None)
         defaults = (self._default_of.get(id(rule)) for rule in rules)
@@ -248,7 +254,8 @@ class Table:
             )
         has_own_cap = chars or slots("max_decoded_bytes")
         return Node(
-            watched=clamped or media is not None,
+            watched=clamped or media is not None or names_lane,
+            names_lane=names_lane and not clamped,
             media=media,
             token_role=min(roles - _OF_TEXT, default=""),
             clamp_negative=any(rule.given.clamp_negative for rule in rules),

@@ -14,6 +14,7 @@ from limits_middleware.scan.clamp import bound_for
 from limits_middleware.scan.cost import json_cost, key_copies
 from limits_middleware.scan.fields import unquote
 from limits_middleware.scan.json.exact import QUOTE
+from limits_middleware.scan.json.text import lane_in
 from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.verdict import Caller, Tallies, Verdict
 
@@ -25,7 +26,7 @@ NO_BODY = Verdict()
 
 # A named tuple's own constructor would take a tenth of all the time that a small request has.
 _new = tuple.__new__
-_AFTER_SIZE, _AFTER_TALLIES, _AFTER_CALLER = NO_BODY[2:], NO_BODY[3:], NO_BODY[5:]
+_AFTER_SIZE, _AFTER_TALLIES, _AFTER_CALLER = NO_BODY[2:], NO_BODY[3:], NO_BODY[5:-1]
 
 
 def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict | None:
@@ -51,23 +52,31 @@ def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict |
 
 
 def glance_at_json(
-    plan: Plan, body: bytes, node: int | None = None, offset: int = 0, caller: Caller | None = None
+    plan: Plan,
+    body: bytes,
+    node: int | None = None,
+    offset: int = 0,
+    caller: Caller | None = None,
+    lane: str = "",
 ) -> Verdict | None:
     """``node`` is for the value at ``offset``, where that isn't the route's root at the start."""
     tally, settings, table = plan.blank_tally[:], plan.settings, plan.json
     spans = plan.spans(tally, plan.root if node is None else node, body, offset)
     if spans is None or key_copies(tally) > settings.max_key_copies:
         return None
-    if spans:
-        if len(spans) > 3 * settings.max_watched_values:
+    if len(spans) > 3 * settings.max_watched_values:
+        return None
+    for at in range(0, len(spans), 3):
+        watched, start, end = table.nodes[spans[at]], spans[at + 1], spans[at + 2]
+        if watched.names_lane:
+            lane = lane_in(body[start:end])
+        elif not _needs_nothing(watched, body, start, end):
             return None
-        for at in range(0, len(spans), 3):
-            if not _needs_nothing(table.nodes[spans[at]], body, spans[at + 1], spans[at + 2]):
-                return None
     cost = int(json_cost(len(body), tally) * settings.cost_factor)
     if table.costs:
         cost += table.added_cost(tally)
-    return _new(Verdict, (cost, len(body), ((table.caps, tally),), None, caller) + _AFTER_CALLER)  # noqa: RUF005
+    tallies = ((table.caps, tally),)
+    return _new(Verdict, (cost, len(body), tallies, None, caller, *_AFTER_CALLER, lane))
 
 
 def _needs_nothing(node: Node, body: bytes, start: int, end: int) -> bool:

@@ -148,6 +148,7 @@ class Inspection:
             rewritten=findings.rewritten or recoded,
             sent_as=decoder.sent_as,
             tokens=findings.tokens(),
+            lane=findings.lane,
         )
 
     def _feed_both(self, as_sent: Reader, chunk: bytes) -> Iterator[Step]:

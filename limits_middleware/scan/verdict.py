@@ -1,5 +1,6 @@
 """What an inspection learns while it runs (Findings), and what it ends in (a Verdict)."""
 
+import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -16,6 +17,14 @@ _MOST_TOKENS = 2**40
 
 Tallies: TypeAlias = Sequence[tuple[Sequence[Cap], Sequence[int]]]
 """Caps, beside how much of each was used."""
+
+_LANE = re.compile(r"[\w./:@+-]{1,100}", re.ASCII)
+LONGEST_WRITTEN_LANE = 602  # bytes, in quotes and all in escapes
+
+
+def lane_named(name: str | None) -> str:
+    """A client chose the name, and it goes into the log and the metrics."""
+    return name if name and _LANE.fullmatch(name) else ""
 
 
 class SkippedLine(NamedTuple):
@@ -69,6 +78,8 @@ class Verdict(NamedTuple):
     """Whether the bytes that were forwarded differ from those that came."""
     sent_as: SentAs = AS_UTF8
     tokens: Tokens | None = None
+    lane: str = ""
+    """The MCP tool or the model that it asks for, if that has an ordinary name."""
 
     def tally_of(self, table: Table) -> Sequence[int] | None:
         for caps, tally in self.tallies:
@@ -96,6 +107,7 @@ class Findings:
         self.image_steps = 0
         self.rewritten, self.sent_as = False, AS_UTF8
         self.query: bytes | None = None
+        self.lane = ""
         self._numbers: dict[tuple[object, ...], int] = {}
 
     @property

@@ -263,7 +263,7 @@ def test_a_wrong_url_is_named_without_its_password(url):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "valkey", None)
-    monkeypatch.delitem(sys.modules, "limits_middleware.capacity.quotas.in_valkey", raising=False)
+    monkeypatch.delitem(sys.modules, "limits_middleware.quotas.in_valkey", raising=False)
     with pytest.raises(ImportError, match=r"pip install '.\[quota\]'"):
         LimitsMiddleware(Spy(), Policy(quota_store="valkey://127.0.0.1"))
 

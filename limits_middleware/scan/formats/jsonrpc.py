@@ -19,7 +19,7 @@ from limits_middleware.scan.json.document import Document, Path
 from limits_middleware.scan.json.envelope import Call, Envelope, plain_call
 from limits_middleware.scan.plan import Format, Plan, Reader
 from limits_middleware.scan.steps import REPLAY, Park, Step
-from limits_middleware.scan.verdict import Caller, Findings, Verdict
+from limits_middleware.scan.verdict import Caller, Findings, Verdict, lane_named
 
 
 class Rpc(Reader):
@@ -28,7 +28,9 @@ class Rpc(Reader):
     def __init__(
         self, plan: Plan, findings: Findings, headers: BodyHeaders, *, mcp: bool = False
     ) -> None:
-        self._roots, self._mcp = plan.json.roots, mcp
+        self._roots = plan.json.roots
+        self._mcp = mcp
+        self._findings = findings
         longest = max((len(name.encode()) for name in self._roots if name), default=0)
         self._envelope = Envelope(
             mcp=mcp,
@@ -70,6 +72,8 @@ class Rpc(Reader):
     def finish(self) -> Iterator[Step]:
         yield from self.cut_off()
         yield from self._document.finish()
+        if not self._envelope.batch:
+            self._findings.lane = _lane_of(self.caller, self._envelope.call.name)
 
     def cost(self, size: int) -> int:
         return json_cost(size, self._tally)
@@ -115,7 +119,11 @@ def glance_at_call(mcp: bool, plan: Plan, body: bytes) -> Verdict | None:
         return None
     caller, method, name, offset = call
     root = _root_for(plan.json.roots, method, name, mcp) if offset else FREE
-    return glance_at_json(plan, body, root, offset, caller)
+    return glance_at_json(plan, body, root, offset, caller, _lane_of(caller, name))
+
+
+def _lane_of(caller: Caller, tool: str | None) -> str:
+    return lane_named(tool) if caller.is_tool_call else ""
 
 
 FORMAT = Format(

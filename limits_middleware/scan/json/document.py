@@ -17,11 +17,11 @@ from limits_middleware.scan.images.watcher import Watcher
 from limits_middleware.scan.json.defaults import Defaults
 from limits_middleware.scan.json.events import CLOSE, MALFORMED, OPEN, OVER, Event
 from limits_middleware.scan.json.exact import QUOTE
-from limits_middleware.scan.json.text import Unescaper, unescape
+from limits_middleware.scan.json.text import Unescaper, lane_in, unescape
 from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.problems import is_unreadable, not_json, over, wrong_shape
 from limits_middleware.scan.steps import EVENTS_PER_STEP, PAUSE, Forward, Step
-from limits_middleware.scan.verdict import Findings
+from limits_middleware.scan.verdict import LONGEST_WRITTEN_LANE, Findings
 
 Path: TypeAlias = tuple[bytes | int, ...]
 
@@ -48,7 +48,7 @@ class Document:
         self._backlog_at = self._passed = self._watched_to = 0
         self._out: list[bytes] = []
         self._clampable_at: int | None = None
-        self._watcher: _JsonInString | _FileInString | None = None
+        self._watcher: _StringWatcher | None = None
         self._defaults = Defaults() if plan.fills_body else None
         self._last_before = self._last = b""
         """The last byte that isn't white space: before this chunk, and up to its end."""
@@ -112,6 +112,9 @@ class Document:
                     media, self._plan.json, self._tally, self._findings, pointer, is_text=True
                 )
                 self._watcher, self._watched_to = _FileInString(watcher), offset + 1
+            elif nodes[index].names_lane:
+                if first == QUOTE:
+                    self._watcher, self._watched_to = _LaneInString(self._findings), offset + 1
             elif not nodes[index].may_embed_json:
                 self._clampable_at = None if first in b"[{" or media else offset
             elif first == QUOTE:
@@ -134,9 +137,7 @@ class Document:
         else:
             raise wrong_shape(self.pointer(), nodes[index].described)
 
-    def _watch(
-        self, watcher: "_JsonInString | _FileInString", end: int, final: bool
-    ) -> Iterable[Step]:
+    def _watch(self, watcher: "_StringWatcher", end: int, final: bool) -> Iterable[Step]:
         start, self._watched_to = self._watched_to, max(end, self._watched_to)
         return watcher.feed(self._span(start, self._watched_to), final=final)
 
@@ -243,3 +244,20 @@ class _FileInString:
     def feed(self, written: bytes, *, final: bool) -> Iterable[Step]:
         self._watcher.feed(self._unescaper.feed(written, final=final), final=final)
         return [PAUSE]
+
+
+class _LaneInString:
+    done = False
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._written = b""
+
+    def feed(self, written: bytes, *, final: bool) -> Iterable[Step]:
+        self._written += written[:LONGEST_WRITTEN_LANE]
+        self.done = len(self._written) >= LONGEST_WRITTEN_LANE
+        self._findings.lane = lane_in(b'"%b"' % self._written) if final else ""
+        return ()
+
+
+_StringWatcher: TypeAlias = _JsonInString | _FileInString | _LaneInString

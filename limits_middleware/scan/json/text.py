@@ -6,6 +6,8 @@ A *unit* is one character as written: a UTF-8 sequence or an escape.
 import re
 from json.decoder import scanstring  # type: ignore[attr-defined]
 
+from limits_middleware.scan.verdict import LONGEST_WRITTEN_LANE, lane_named
+
 _NEEDS_ESCAPE = bytes(range(32)) + b'"\\'
 _NEEDS_LONG_ESCAPE = bytes(set(range(32)) - set(b"\b\f\n\r\t"))
 _BACKSLASH, _LONG_ESCAPE = ord("\\"), len(r"\u0000")
@@ -96,3 +98,9 @@ def join_pair(halves: bytes) -> bytes:
     """Two surrogates of three bytes each, as the character that they stand for."""
     text = halves.decode("utf-8", "surrogatepass")
     return text.encode("utf-16", "surrogatepass").decode("utf-16").encode()
+
+
+def lane_in(written: bytes) -> str:
+    """The lane that a JSON value names."""
+    is_short = len(written) <= LONGEST_WRITTEN_LANE
+    return lane_named(unescape(written[1:-1])) if is_short and written.startswith(b'"') else ""

@@ -18,8 +18,8 @@ from typing import Protocol
 
 import anyio
 
-from limits_middleware.capacity.quotas.counts import Change, Count
 from limits_middleware.loops import running_loop
+from limits_middleware.quotas.counts import Change, Count
 from limits_middleware.rules.quotas import Quota
 
 _MOST_IN_ONE_CALL = 200

@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 from time import monotonic
 
 from limits_middleware.capacity.pool import ClientKey
-from limits_middleware.capacity.quotas.counts import NO_CEILING, Change, Count, fit, key_for
-from limits_middleware.capacity.quotas.keeper import CountKeeper
-from limits_middleware.capacity.quotas.store import Question
+from limits_middleware.quotas.counts import NO_CEILING, Change, Count, fit, key_for
+from limits_middleware.quotas.keeper import CountKeeper
+from limits_middleware.quotas.store import Question
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, format_amount, name_of
 from limits_middleware.rules.quotas import Quota
 

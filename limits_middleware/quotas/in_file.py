@@ -13,7 +13,7 @@ from time import monotonic, sleep
 
 import psutil
 
-from limits_middleware.capacity.quotas.counts import Change, Count, after, current, digest_of
+from limits_middleware.quotas.counts import Change, Count, after, current, digest_of
 
 _VERSION = 1
 _SET_UP = """

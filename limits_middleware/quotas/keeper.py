@@ -7,8 +7,8 @@ from typing import Any
 
 from limits_middleware import machine
 from limits_middleware.capacity.pool import ClientKey
-from limits_middleware.capacity.quotas.counts import RESET, Change, Count, OwnCounts, key_for
-from limits_middleware.capacity.quotas.store import Backend, Store
+from limits_middleware.quotas.counts import RESET, Change, Count, OwnCounts, key_for
+from limits_middleware.quotas.store import Backend, Store
 from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.quotas import Quota
 
@@ -23,7 +23,7 @@ class CountKeeper:
         self.own = OwnCounts(limits.MAX_QUOTA_COUNTS)
         self._backend: Backend | None = None
         if url is not None:
-            from limits_middleware.capacity.quotas.in_valkey import ValkeyCounts  # needs an extra
+            from limits_middleware.quotas.in_valkey import ValkeyCounts  # needs an extra
 
             self._backend = ValkeyCounts(url, limits.QUOTA_STORE_TIMEOUT / 1000)
 
@@ -32,7 +32,7 @@ class CountKeeper:
         """It is made at its first use, since a server may load the app before it forks."""
         backend = self._backend
         if backend is None and (master := machine.master()) is not None:
-            from limits_middleware.capacity.quotas.in_file import FileCounts
+            from limits_middleware.quotas.in_file import FileCounts
 
             backend = FileCounts(master, self._name, self._limits.MAX_QUOTA_COUNTS)
         return Store(backend, self._limits.QUOTA_STORE_PAUSE, self._tell) if backend else None

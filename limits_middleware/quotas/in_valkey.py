@@ -12,7 +12,7 @@ except ImportError as error:
         "quota_store needs an extra. In a checkout: pip install '.[quota]'"
     ) from error
 
-from limits_middleware.capacity.quotas.counts import RESET, Change, Count, digest_of
+from limits_middleware.quotas.counts import RESET, Change, Count, digest_of
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.quotas import LARGEST
 
