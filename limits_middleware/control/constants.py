@@ -49,8 +49,6 @@ NEGLIGIBLE = 256 * KIB
 """Less than this for each request is lost among a server's own buffers, so it counts as nothing."""
 MEMORY_SAMPLE = 8
 """A need is judged by so many of the latest requests."""
-NEED_FALLS_BY = 0.05
-"""The most that a need falls while each of the running requests is replaced once."""
 FREED_BY_THE_END = 0.1
 """Memory that is freed up to this long before a request ends was given back by it."""
 FIRST_GUESS = 256 * MIB

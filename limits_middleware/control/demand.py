@@ -6,16 +6,19 @@ from collections.abc import Callable
 
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.capacity.seats import Seats
-from limits_middleware.control.constants import MEMORY_SAMPLE, NEED_FALLS_BY, NEGLIGIBLE
+from limits_middleware.control.constants import MEMORY_SAMPLE, NEGLIGIBLE
 from limits_middleware.rules.table import Cap
 
 
 class Demand(Seats):
     """Each of its requests takes one seat. ``has_room`` says whether memory allows another."""
 
-    def __init__(self, cap: Cap, has_room: Callable[["Demand"], bool]) -> None:
+    def __init__(
+        self, cap: Cap, has_room: Callable[["Demand"], bool], clock: Callable[[], float]
+    ) -> None:
         super().__init__(cap)
         self._has_room = has_room
+        self._clock = clock
         self.need = 0
         """What a request takes, and gives back at its end. It is promised for the whole run."""
         self.rise = 0
@@ -27,9 +30,11 @@ class Demand(Seats):
         self.lowest = 0
         """The least memory in use since it last had no request running."""
         self.has_succeeded = False
-        self.ran_at = self.risen_alone_at = -math.inf
+        self.ran_at = -math.inf
+        self.risen_alone_at = -math.inf
+        self.claimed_fall = math.inf
+        """When memory fell, the last time that one of its requests gave some back."""
         self._returned_nothing = 0
-        self._is_sure = False
         self.step_size = 1
         """How many may go in before memory is looked at, while nothing is confirmed."""
         self.in_step = 0
@@ -41,11 +46,19 @@ class Demand(Seats):
         """What is confirmed for each request."""
         return self.need or self.rise
 
+    @property
+    def may_be_hidden(self) -> bool:
+        """Whether its requests may be taking memory just as others of them give it back."""
+        could_have_some = 0 < self.amount <= self.share * self.used
+        return could_have_some and 0 < self._returned_nothing < self.used
+
     def fits(self, client: ClientKey, amount: int, own: int = 0) -> bool:
         return self._has_room(self) if self.amount else self.in_step < self.step_size
 
     def add(self, client: ClientKey, amount: int) -> None:
         super().add(client, amount)
+        if amount > 0 and not self.in_step:
+            self.step_began = self._clock()
         self.in_step += amount > 0
 
     def may_refuse(self) -> bool:
@@ -59,17 +72,13 @@ class Demand(Seats):
 
     def note_return(self, size: float) -> None:
         """Other work may free memory just as a request ends, so most requests must agree."""
+        self._returned_nothing = self._returned_nothing + 1 if size < NEGLIGIBLE else 0
+        if self.may_be_hidden:
+            return
         self.returns.append(size)
         large = sorted(one for one in self.returns if one >= NEGLIGIBLE)
         is_confirmed = len(large) > max(len(self.returns) / 2, 2)
-        seen = int(large[len(large) // 2]) if is_confirmed else 0
-        running = max(self.used, 1)
-        self._returned_nothing = self._returned_nothing + 1 if size < NEGLIGIBLE else 0
-        self._is_sure |= len(large) == MEMORY_SAMPLE
-        self._is_sure &= self._returned_nothing < max(MEMORY_SAMPLE, running)
-        # Others may take memory just as it is given back, so a sure need is slow to fall.
-        least = int(self.need * (1 - NEED_FALLS_BY / running)) if self._is_sure else 0
-        self.need = max(seen, least)
+        self.need = int(large[len(large) // 2]) if is_confirmed else 0
 
     def note_rise(self, size: float) -> None:
         """The most that has been seen repeatedly. The top quarter may be other work's doing."""

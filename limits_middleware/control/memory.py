@@ -63,7 +63,7 @@ class Memory:
             demand.lowest = self._in_use
             demand.step_size = max(int(self._room() / constants.FIRST_GUESS), 1)
         if not demand.in_step:
-            self._begin_step(demand, now)
+            self._begin_step(demand)
         self._ticker.start()
         return demand
 
@@ -72,29 +72,34 @@ class Memory:
         unknown = [demand for demand in [*self._active] if not demand.returns]
         shared = self._of_families.get((lane.family, size_class))
         if lane.family and (shared in self._active or unknown):
-            shared = shared or Demand(self.cap, self._has_room)
+            shared = shared or Demand(self.cap, self._has_room, self._capacity.clock)
             return self._of_families.setdefault((lane.family, size_class), shared)
-        demand = Demand(self.cap, self._has_room)
+        demand = Demand(self.cap, self._has_room, self._capacity.clock)
         if smaller := [known for known in lane.demands if known < size_class]:
             demand.start_from(lane.demands[max(smaller)])
         return demand
 
     def end(self, lane: Lane, demand: Demand, size: int, *, has_succeeded: bool) -> None:
         """Call it once the app has returned, and before the request's seat is released."""
-        now = demand.ran_at = self._capacity.clock()
+        now = self._capacity.clock()
         self.read(now)
-        returned = min(self._freed, demand.share)
+        returned = min(self._freed, max(demand.share, demand.need))
         self._freed -= returned
         if returned > self.cap.amount * constants.LARGE_BUFFER:
             machine.return_freed_memory()
         if has_succeeded and not demand.has_succeeded:
             demand.has_succeeded = True
             demand.returns.clear()
-        if demand.has_succeeded and not has_succeeded and returned < NEGLIGIBLE:
-            return  # It may have skipped the work.
-        demand.note_return(returned)
-        if demand.used == 1 and demand.in_step:
-            self._end_step(demand, now)
+        may_have_skipped = demand.has_succeeded and not has_succeeded and returned < NEGLIGIBLE
+        if not may_have_skipped and demand.used == 1 and demand.in_step:
+            self._end_step(demand, now, returned=returned)
+        demand.ran_at = now
+        if may_have_skipped:
+            return
+        if returned < NEGLIGIBLE or demand.claimed_fall != self._freed_at:
+            demand.note_return(returned)
+        if returned >= NEGLIGIBLE:  # One fall is one observation, however many requests end by it.
+            demand.claimed_fall = self._freed_at
         size_class = _class_of(size)
         if max(returned, demand.rises[-1] if demand.rises else 0) >= NEGLIGIBLE:
             lane.clean_runs[size_class] = 0
@@ -125,6 +130,7 @@ class Memory:
         self._yet_to_take()
         for demand in [*self._active]:
             demand.step_base = min(demand.step_base, self._base)
+        self._base_at_tick = min(self._base_at_tick, self._base)
         self._lowest_base = min(self._lowest_base, self._base)
         if self._base - self._lowest_base > self.cap.amount * constants.UNEXPLAINED_RISE:
             self._lowest_base = self._base
@@ -189,7 +195,7 @@ class Memory:
         queue = self._capacity.queues.get(demand)
         age = now - demand.step_began
         if not demand.in_step:
-            self._begin_step(demand, now)
+            self._begin_step(demand)
         elif not demand.used or (is_rising and age > constants.LONGEST_STEP):
             self._end_step(demand, now, is_measured=False)
         elif not is_rising and age >= MEMORY_TICK / 2:
@@ -197,17 +203,22 @@ class Memory:
         if queue is not None and not demand.amount and now - queue.began > constants.HURRY_AFTER:
             demand.step_size = 2 * max(demand.step_size, demand.in_step)
 
-    def _begin_step(self, demand: Demand, now: float) -> None:
+    def _begin_step(self, demand: Demand) -> None:
         demand.in_step = 0
-        demand.step_began = now
         demand.step_base = self._base
         demand.steps_before = self._steps
 
-    def _end_step(self, demand: Demand, now: float, *, is_measured: bool = True) -> None:
-        rise = max(self._base - demand.step_base, 0) / demand.in_step
+    def _end_step(
+        self, demand: Demand, now: float, *, is_measured: bool = True, returned: float = 0
+    ) -> None:
+        """What a request has just ``returned`` was a rise too, though it has gone."""
+        rise = max((self._base - demand.step_base) / demand.in_step, returned)
         others = [other for other in [*self._active] if other.in_step and other is not demand]
         was_alone = self._steps == demand.steps_before and not any(o.amount for o in others)
+        # What has ended or been freed meanwhile may hide what the new requests took.
+        was_alone = was_alone and max(demand.ran_at, self._freed_at) <= demand.step_began
         self._steps += bool(demand.amount)
+        is_measured = is_measured and (rise >= NEGLIGIBLE or not demand.may_be_hidden)
         if is_measured and was_alone and demand.rise > self._room():
             demand.note_trial(rise, now)
         if is_measured:
@@ -216,7 +227,7 @@ class Memory:
             demand.step_size = max(min(demand.in_step, int(self._room() / rise)), 1)
         elif demand in self._capacity.queues:
             demand.step_size = max(demand.step_size, 2 * demand.in_step)
-        self._begin_step(demand, now)
+        self._begin_step(demand)
 
     def _note_shortage(self, now: float) -> None:
         amounts = [d.amount for d in [*self._active] if d.amount and not self._has_room(d)]
