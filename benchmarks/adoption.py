@@ -36,7 +36,7 @@ def _under_keys(levels: int) -> object:
     return {"k" * 1000: _under_keys(levels - 1)} if levels else [0.5] * 2000
 
 
-Tree = TypeAliasType("Tree", "dict[str, Tree] | list[Tree] | int")  # type: ignore[misc]
+Tree = TypeAliasType("Tree", "dict[str, Tree] | list[Tree] | int")
 FRAGMENTS = json.dumps({"fragments": [{"content": "x" * 493}] * 4}).encode()
 CONTAINERS = {"deque": deque, "set": set, "Sequence": Sequence}
 JSON = "application/json"

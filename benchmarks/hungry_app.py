@@ -1,56 +1,60 @@
 """Handlers that take far more memory than their requests show. GUARD=ours protects them."""
 
 import asyncio
-import io
 import os
 import time
-import zlib
-from typing import Annotated
 
-from fastapi import FastAPI, File
-from PIL import Image
+from fastapi import FastAPI, Request, Response
 
 from limits_middleware import Policy, protect
 
 MIB = 2**20
-app, cache = FastAPI(), list[bytes]()
+app = FastAPI()
+kept: list[bytes] = []
 if os.environ.get("GUARD") == "ours":
-    protect(app, Policy(max_memory=os.environ.get("MAX_MEMORY") or ...))
+    protect(app, Policy(max_memory="512 MiB"))
 
 
-@app.post("/thread")
-def in_a_thread() -> int:
-    report = b"x" * (60 * MIB)
-    time.sleep(0.4)
+@app.post("/sync")
+def in_a_thread(size: int) -> int:
+    report = b"x" * size
+    time.sleep(0.3)
+    return len(report)
+
+
+@app.post("/async")
+async def in_an_async_handler(size: int) -> int:
+    report = b"x" * size
+    await asyncio.sleep(0.3)
     return len(report)
 
 
 @app.post("/late")
-async def late_in_an_async_handler() -> int:
+async def after_a_wait(size: int) -> int:
     await asyncio.sleep(0.3)
-    report = b"x" * (60 * MIB)
-    await asyncio.sleep(0.3)
-    return len(report)
+    return await in_an_async_handler(size)
 
 
-@app.post("/unzip")
-def unzip(file: Annotated[bytes, File()]) -> int:
-    content = zlib.decompress(file, bufsize=60 * MIB)
-    time.sleep(0.4)
-    return len(content)
+@app.post("/predict")
+async def predict() -> None:
+    if not kept:
+        kept.append(b"x" * (300 * MIB))  # The first request loads a model.
+    await asyncio.sleep(1)
 
 
-@app.post("/decode")
-def decode(file: Annotated[bytes, File()]) -> int:
-    with Image.open(io.BytesIO(file)) as image:
-        image.load()
-        time.sleep(0.2)
-        return image.width
+@app.post("/wait")
+async def take_nothing(seconds: float) -> None:
+    await asyncio.sleep(seconds)
 
 
-@app.post("/cache")
-async def fill_the_cache() -> None:
-    cache.append(b"x" * (600 * MIB))
+@app.post("/export")
+async def export() -> Response:
+    return Response(b"x" * (30 * MIB))
+
+
+@app.post("/enqueue")
+async def enqueue(request: Request) -> None:
+    kept.append(await request.body())
 
 
 @app.get("/health")

@@ -1,6 +1,7 @@
 """Requests at random moments, whether or not earlier ones have been answered."""
 
 import asyncio
+import math
 import random
 import resource
 from collections.abc import Callable, Iterator, Sequence
@@ -8,8 +9,11 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import NamedTuple
 
-from benchmarks.clients import GREEDY, ask, request
+from benchmarks.clients import GREEDY, Connection, ask, request
 from benchmarks.servers import Server, asgi, running
+
+Paths = str | tuple[str, ...] | Callable[[float], str]
+"""One path, several to choose from at random, or a function of the time. "GET /x" is a GET."""
 
 
 class Outcome(NamedTuple):
@@ -31,16 +35,17 @@ def overload_app(guard: str, server: str = "uvicorn", *flags: str) -> Iterator[S
 
 async def offer(
     server: Server,
-    path: str | Callable[[float], str],
+    path: Paths,
     rate: float,
     seconds: float,
     patience: float = 120,
     addresses: Sequence[str] = (GREEDY,),
 ) -> list[Outcome]:
-    """Each has a connection of its own. ``path`` may depend on the time."""
+    """Each has a connection of its own."""
 
     async def one(sent: float) -> None:
-        status, data = 0, request(path if isinstance(path, str) else path(sent), b"")
+        status = 0
+        data = _request(path, sent, rng)
         with suppress(TimeoutError, OSError):
             async with asyncio.timeout(begun + sent + patience - perf_counter()):
                 status = await ask(server, rng.choice(addresses), data)
@@ -55,14 +60,31 @@ async def offer(
     return outcomes
 
 
-async def capacity_of(server: Server, path: str) -> float:
-    """What it serves each second to 80 clients that each wait for their answer."""
+def _request(paths: Paths, moment: float, rng: random.Random) -> bytes:
+    if callable(paths):
+        paths = paths(moment)
+    path = paths if isinstance(paths, str) else rng.choice(paths)
+    data = request(path.removeprefix("GET "), b"")
+    return data.replace(b"POST", b"GET", 1) if path.startswith("GET ") else data
+
+
+async def keep_calling(server: Server, path: Paths, clients: int, seconds: float) -> list[Outcome]:
+    """Each client keeps its connection, and waits for an answer before it calls again."""
 
     async def client() -> None:
-        for _ in range(rounds):
-            assert await ask(server, GREEDY, request(path, b"")) == 200
+        connection = await Connection.open(server, GREEDY)
+        while (sent := perf_counter() - begun) < seconds:
+            status = await connection.ask(_request(path, sent, rng))
+            outcomes.append(Outcome(sent, status, perf_counter() - begun - sent))
+        connection.close()
 
-    await ask(server, GREEDY, request(path, b""))
-    rounds, started = 6, perf_counter()
-    await asyncio.gather(*(client() for _ in range(80)))
-    return rounds * 80 / (perf_counter() - started)
+    outcomes: list[Outcome] = []
+    rng = random.Random(0)
+    begun = perf_counter()
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return outcomes
+
+
+def answered(outcomes: Sequence[Outcome], start: float = 0, end: float = math.inf) -> int:
+    """How many successes came in this span."""
+    return sum(one.status == 200 and start <= one.sent + one.seconds < end for one in outcomes)

@@ -1,7 +1,7 @@
-"""More requests than a handler can serve, with ``protect(app)`` and no setting.
+"""More requests than a service can handle, with ``protect(app)`` and no setting.
 
-Clients give up after 1.5 s. Goodput is the rate of the answers that they do get, from the tenth
-second to the fifteenth. Probes and a polite client each send 5 a second throughout.
+Clients give up after 2 s. Goodput is the rate of the answers that they do get, over the last five
+seconds of the flood. Probes and a polite client each send 5 a second, before, during and after it.
 """
 
 import asyncio
@@ -9,79 +9,91 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from benchmarks.clients import GREEDY, POLITE, THIRD
-from benchmarks.offering import Outcome, capacity_of, offer, overload_app
+from benchmarks.clients import POLITE, THIRD
+from benchmarks.offering import Outcome, Paths, answered, keep_calling, offer, overload_app
 from benchmarks.report import table
 from benchmarks.servers import Server
 
-SETTLING, SECONDS, IN_TIME, PROBE_IN_TIME, LIGHT = 10, 15, 1.5, 1, 5
-HANDLERS = {
-    "/cpu": "10 ms of CPU",
-    "/thread": "400 ms in one of 40 threads",
-    "/pool": "50 ms on one of 5 connections",
+BEFORE = 2  # seconds, as are the next four
+FLOOD = 15
+JUDGED = 5
+AFTER = 8
+PATIENCE = 2
+LIGHT = 5  # requests a second
+_ROUTES = ("users", "items", "orders", "search")
+SERVICES: dict[str, Paths] = {
+    "Four async routes on one pool": tuple(f"/async/{name}" for name in _ROUTES),
+    "The same with def handlers": tuple(f"/sync/{name}" for name in _ROUTES),
+    "10 ms of CPU": "/cpu",
 }
 UVLOOP = ("uvicorn", "--loop", "uvloop")
-CAPPED = (*UVLOOP, "--limit-concurrency", "100")
-SERVERS = {
-    "uvicorn without uvloop": ("uvicorn", "--loop", "asyncio"),
-    "granian": ("granian",),
-    "hypercorn on trio": ("hypercorn", "--worker-class", "trio", "--backlog", "4096"),
+GUARDS = {
+    "Bare FastAPI": ("none", *UVLOOP),
+    "uvicorn --limit-concurrency 35": ("none", *UVLOOP, "--limit-concurrency", "35"),
+    "protect(app)": ("ours", *UVLOOP),
 }
+LOADS = (2, 4)  # times capacity
 CROWD = [f"127.0.1.{number}" for number in range(1, 201)]
+OTHER_KINDS: dict[str, tuple[Paths, tuple[str, ...]]] = {
+    "def handlers, with `client=Depends(current_user)`": (
+        SERVICES["The same with def handlers"],
+        ("lookup", *UVLOOP),
+    ),
+    "A def handler that computes for 10 ms": ("/cpu-in-a-thread", GUARDS["protect(app)"]),
+    "A stream that queues after its headers": ("/stream", GUARDS["protect(app)"]),
+    "The async routes on granian": (SERVICES["Four async routes on one pool"], ("ours", "granian")),
+    "10 ms of CPU, without uvloop": ("/cpu", ("ours", "uvicorn", "--loop", "asyncio")),
+}
 
 
 class Result(NamedTuple):
-    """Each is a share: of capacity, of the probes, and of the polite client's later requests."""
-
     goodput: float
+    """A share of capacity."""
     probes: float
-    polite: float
+    """The share that were answered within a second."""
+    recovery: float
+    """From the end of the flood until the polite client's last failure, in seconds."""
+
+    def __str__(self) -> str:
+        recovery = f"over {AFTER - 1}" if self.recovery > AFTER - 1 else f"{self.recovery:.1f}"
+        return f"{self.goodput:.0%}, {self.probes:.0%}, {recovery} s"
 
 
 @cache
-def capacity(path: str, server: tuple[str, ...]) -> float:
-    with overload_app("none", *server) as bare:
-        return asyncio.run(capacity_of(bare, path))
+def capacity(paths: Paths) -> float:
+    """What the bare app serves each second to 30 clients. Many more would deadlock the tutorial."""
+    with overload_app("none", *UVLOOP) as bare:
+        return answered(asyncio.run(keep_calling(bare, paths, 30, 5)), 1, 5) / 4
 
 
 @cache
-def run(
-    guard: str, server: tuple[str, ...], path: str, times: float, crowd: bool, warm: bool
-) -> Result:
-    async def load(running: Server) -> tuple[list[Outcome], ...]:
-        if warm:
-            await offer(running, path, 20, 2)
-        senders = CROWD if crowd else [GREEDY]
+def run(guard: tuple[str, ...], paths: Paths, times: float) -> Result:
+    async def flood(server: Server) -> list[Outcome]:
+        await asyncio.sleep(BEFORE)
+        return await offer(server, paths, times * most - LIGHT, FLOOD, PATIENCE, CROWD)
+
+    async def load(server: Server) -> tuple[list[Outcome], ...]:
         return await asyncio.gather(
-            offer(running, path, times * most - LIGHT, SECONDS, IN_TIME, senders),
-            offer(running, path, LIGHT, SECONDS, IN_TIME, [POLITE]),
-            offer(running, "/health", LIGHT, SECONDS, PROBE_IN_TIME, [THIRD]),
+            flood(server),
+            offer(server, paths, LIGHT, end + AFTER, PATIENCE, [POLITE]),
+            offer(server, ("GET /health", "GET /readyz"), LIGHT, end, 1, [THIRD]),
         )
 
-    most = capacity(path, UVLOOP if server == CAPPED else server)
-    with overload_app(guard, *server) as running:
-        flood, polite, probes = asyncio.run(load(running))
-    ends = (o.sent + o.seconds for o in flood + polite if o.status == 200)
-    goodput = sum(SETTLING <= end < SECONDS for end in ends) / (SECONDS - SETTLING) / most
-    late = [outcome.status == 200 for outcome in polite if outcome.sent >= SETTLING]
-    answered = sum(outcome.status == 200 for outcome in probes) / len(probes)
-    return Result(goodput, answered, sum(late) / len(late))
+    most = capacity(paths)
+    end = BEFORE + FLOOD
+    with overload_app(*guard) as server:
+        crowd, polite, probes = asyncio.run(load(server))
+    in_time = answered(crowd, FLOOD - JUDGED, FLOOD) + answered(polite, end - JUDGED, end)
+    last_failure = max((one.sent for one in polite if one.status != 200), default=0)
+    probes_answered = answered(probes) / len(probes)
+    return Result(in_time / JUDGED / most, probes_answered, max(last_failure - end, 0))
 
 
 def main() -> None:
-    rows = []
-    for path, times in product(HANDLERS, (2, 3, 5)):
-        ours = [
-            run("ours", UVLOOP, path, times, *kind) for kind in product((False, True), repeat=2)
-        ]
-        others = [run("none", server, path, times, False, True) for server in (UVLOOP, CAPPED)]
-        worst = Result(*map(min, zip(*ours, strict=True)))
-        cells = (f"{result.goodput:.0%}, {result.probes:.0%}" for result in (*others, worst))
-        rows.append([HANDLERS[path], f"{times}×", *cells, f"{ours[1].polite:.0%}"])
-    header = ["Bare app", "`--limit-concurrency 100`", "`protect(app)`", "Polite client served"]
-    table("Goodput and probes under overload", ["Handler", "Load", *header], rows)
-    rows = []
-    for name, server in SERVERS.items():
-        results = (run("ours", server, path, 3, True, False) for path in HANDLERS)
-        rows.append([name, *(f"{result.goodput:.0%}, {result.probes:.0%}" for result in results)])
-    table("The same on other servers", ["Server", *HANDLERS.values()], rows)
+    rows = [
+        [name, f"{times}×", *(run(guard, paths, times) for guard in GUARDS.values())]
+        for (name, paths), times in product(SERVICES.items(), LOADS)
+    ]
+    table("Goodput, probes and recovery", ["Service", "Load", *GUARDS], rows)
+    rows = [[name, run(guard, paths, 3)] for name, (paths, guard) in OTHER_KINDS.items()]
+    table("Other services at three times capacity", ["Service", "protect(app)"], rows)

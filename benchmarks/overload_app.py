@@ -1,86 +1,93 @@
-"""A service for the overload benchmark. With GUARD=ours it has ``protect(app)``, and no setting."""
+"""The services of the overload benchmarks. GUARD says what stands in front of them.
+
+    none     nothing
+    ours     ``protect(app)``, with no setting
+    lookup   the same, with the sync ``current_user`` as the client
+
+The routes under /sync are FastAPI's SQL tutorial, and those under /async are its async twin. Each
+has one SQLAlchemy pool of the default size, 15. The query is one that sleeps in the database.
+"""
 
 import os
-import random
 import time
-from collections.abc import AsyncIterator
-from functools import cache
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any
 
-import anyio
-import httpx
-from fastapi import FastAPI, Request, WebSocket
-from fastapi.responses import StreamingResponse
+from fastapi import Depends, FastAPI
+from sqlalchemy import AsyncAdaptedQueuePool, QueuePool, create_engine, event, text
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
 
-from limits_middleware import protect
+from benchmarks import upstreams
+from limits_middleware import Policy, protect
+
+QUERY_SECONDS = {"users": 0.05, "items": 0.1, "orders": 0.15, "search": 0.3}
+"""Asked for equally often, these let a pool serve about 100 requests a second."""
+QUERY = text("SELECT sleep(:seconds)")
+
+engine = create_engine("sqlite://", poolclass=QueuePool, connect_args={"check_same_thread": False})
+async_engine = create_async_engine("sqlite+aiosqlite://", poolclass=AsyncAdaptedQueuePool)
+
+
+@event.listens_for(engine, "connect")
+@event.listens_for(async_engine.sync_engine, "connect")
+def add_sleep(connection: Any, _: object) -> None:
+    connection.create_function("sleep", 1, time.sleep)
+
+
+def get_session() -> Iterator[Session]:
+    with Session(engine) as session:
+        yield session
+
+
+async def get_async_session() -> AsyncIterator[AsyncSession]:
+    async with AsyncSession(async_engine) as session:
+        yield session
+
+
+def current_user(session: Annotated[Session, Depends(get_session)]) -> str:
+    return str(session.scalar(text("SELECT 'ada'")))
+
 
 app = FastAPI()
 if os.environ.get("GUARD") == "ours":
     protect(app)
+elif os.environ.get("GUARD") == "lookup":
+    protect(app, Policy(client=Depends(current_user)))
 
 
-@cache
-def connections() -> anyio.Semaphore:
-    return anyio.Semaphore(5)
+def add_routes(name: str, seconds: float) -> None:
+    @app.post(f"/sync/{name}", dependencies=[Depends(current_user)])
+    def read(session: Annotated[Session, Depends(get_session)]) -> None:
+        session.execute(QUERY, {"seconds": seconds})
+
+    @app.post(f"/async/{name}")
+    async def read_async(session: Annotated[AsyncSession, Depends(get_async_session)]) -> None:
+        await session.execute(QUERY, {"seconds": seconds})
 
 
-@app.post("/cpu")  # This one and the next two can each serve about 100 a second.
-async def compute() -> None:
-    end = time.thread_time() + 0.01
-    while time.thread_time() < end:
-        pass
+for name, seconds in QUERY_SECONDS.items():
+    add_routes(name, seconds)
 
 
-@app.post("/thread")
-def block() -> None:
-    time.sleep(0.4)
+@app.post("/cpu")
+async def compute(seconds: float = 0.01) -> None:
+    upstreams.compute(seconds)
 
 
-@app.post("/pool")
-async def query() -> None:
-    async with connections():
-        await anyio.sleep(0.05)
+@app.post("/cpu-in-a-thread")
+def compute_in_a_thread() -> None:
+    upstreams.compute(0.01)
 
 
-@app.post("/upstream")
-async def call_upstream(seconds: float) -> None:
-    await anyio.sleep(seconds * random.uniform(0.9, 1.1))
-
-
-@app.post("/stream")
-async def stream() -> StreamingResponse:
-    async def events() -> AsyncIterator[bytes]:
-        for _ in range(15):
-            yield b"data: news\n\n"
-            await anyio.sleep(1)
-
-    return StreamingResponse(events(), headers={"connection": "close"})
-
-
-@app.websocket("/socket")
-async def listen(socket: WebSocket) -> None:
-    await socket.accept()
-    await anyio.sleep(15)
-    await socket.close()
-
-
-@app.post("/pause")
-async def pause() -> None:
-    time.sleep(1.5)  # It stops the loop, as a garbage collector does.
-
-
-@cache
-def own_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
-
-
-@app.post("/recursive")
-async def call_own_server(request: Request, again: bool = False) -> None:
-    await query()
-    if again:
-        url = f"http://127.0.0.1:{request.scope['server'][1]}/recursive"
-        (await own_client().post(url)).raise_for_status()
-
-
-@app.post("/health")
+@app.get("/health")
 async def health() -> str:
     return "ok"
+
+
+@app.get("/readyz")
+def sync_health() -> str:
+    return "ok"
+
+
+app.include_router(upstreams.router)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.report import table
-from benchmarks.simulator import memory, overload
+from benchmarks.simulator import healthy, memory, overload
 
 SEEDS = "100-111"  # The controllers were tuned on seeds below 100.
 
@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 KINDS = [
     Kind("Simulated goodput", overload.OVERLOADED, overload.goodput, "{:.0%}", 0.8, True),
-    Kind("Simulated answers kept", overload.HEALTHY, overload.answers_kept, "{:.1%}", 0.99, True),
+    Kind("Simulated answers kept", healthy.HEALTHY, healthy.answers_kept, "{:.1%}", 0.99, True),
     Kind("Simulated longest hold", memory.HARMLESS, memory.longest_hold, "{:.2f} s", 1, False),
     Kind("Simulated peak memory", memory.HUNGRY, memory.peak, "{:.0%}", 1.15, False),
 ]
@@ -56,7 +56,9 @@ def main(*, from_the_command_line: bool = False) -> None:
     with ProcessPoolExecutor(initializer=logger.setLevel, initargs=(level,)) as processes:
         for kind in KINDS:
             runs = {
-                family.__name__: {seed: processes.submit(kind.judge, family, seed) for seed in seeds}
+                family.__name__: {
+                    seed: processes.submit(kind.judge, family, seed) for seed in seeds
+                }
                 for family in kind.families
                 if family.__name__ in options.families or not options.families
             }

@@ -15,7 +15,7 @@ def spread(random: Random, mean: float, sigma: float) -> float:
 
 
 def log_uniform(random: Random, low: float, high: float) -> float:
-    return low * (high / low) ** random.random()
+    return low * math.pow(high / low, random.random())
 
 
 class Backend:

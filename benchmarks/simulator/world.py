@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any
 from unittest.mock import patch
@@ -86,7 +87,7 @@ class World:
     def route(self, path: str, handler: Handler, *, is_def: bool = False) -> None:
         self.handlers[path] = handler
         if is_def:
-            self.routes.append(Route(path, lambda request: None, methods=["GET", "POST"]))
+            self.routes.append(Route(path, lambda request: None))
 
     def allocate(self, size: float) -> None:
         self.memory += int(size)
@@ -132,7 +133,7 @@ class World:
                 await self._try(path, self.now, Random(random.random()), options)
 
         for _ in range(count):
-            self.at(start, lambda seed=self.random.random(): caller(Random(seed)))  # type: ignore[misc]
+            self.at(start, partial(caller, Random(self.random.random())))
 
     async def _try(self, path: str, sent: float, random: Random, options: dict[str, Any]) -> None:
         for _ in range(1 + self.retries):

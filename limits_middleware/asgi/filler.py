@@ -5,7 +5,7 @@ import re
 _FILLER = re.compile(
     rb"""(?:
         \s
-      | (?: : | id: | retry: ) [^\n]*+                    # in an event stream, these have no content
+      | (?: : | id: | retry: ) [^\n]*+                    # an event's lines with no content
       | data: \ ? (?= \r?\n )
       | event: \ ? (?: ping | heartbeat | keep-?alive ) \r?\n (?: data: [^\n]*+ )?
     )*+""",

@@ -29,7 +29,7 @@ _made: Counter[str] = Counter()
 
 
 class Gate:
-    """All of it comes from the middleware's first policy, and stays. ``guard`` is the middleware."""
+    """All of it comes from the first policy, and stays. ``guard`` is the middleware."""
 
     def __init__(self, guard: Any, policy: Policy, policy_for: object, observer: Observer) -> None:
         self.guard = guard
@@ -76,7 +76,7 @@ class Gate:
     def find_lane(
         self, scope: Scope, route: Route, part: str, *, before_admission: bool = False
     ) -> Lane:
-        """``part`` is the tool or the model that the body names. Call ``lanes.leave`` at the end."""
+        """``part`` is the tool or model that the body names. Call ``lanes.leave`` at the end."""
         name = self.view.name_of(scope)
         lane = None if part else self.control.lanes.by_name.get(name)
         if lane is None or lane.route is not route:

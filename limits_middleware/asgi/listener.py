@@ -41,7 +41,7 @@ class Listener:
         return message
 
     async def watch(self) -> None:
-        """Raises ClientLeft. It returns if the app is listening, or has yet to read a large body."""
+        """Raises ClientLeft. It returns if the app is listening, or has much left to read."""
         while not (self.has_left or self._readers or self._arrived or self._is_mid_body()):
             arrived = self._arrived = anyio.Event()
             try:

@@ -10,6 +10,8 @@ Both work on lanes. A lane is one of the app's routes, or one MCP tool or model 
     pacer.py      takes a saturated event loop's backlog into our queues
     memory.py     measures memory, and lets a request in when its need fits
     demand.py     what one lane's requests have been seen to need
+    gauge.py      reads how much memory is in use
+    constants.py  every tuned number, with its reason
     control.py    holds these together, and gives them the time
 
 Each makes requests wait by being a pool, so fairness and refusals come from capacity/.

@@ -66,6 +66,8 @@ class Control:
         passed = min(now - self._ticked_at, 2 * TICK)  # A pause of the process counts for little.
         self._ticked_at = now
         self.threads.tick()
+        if self.memory is not None:  # A lane that took nothing may have begun to.
+            self.memory.read(now)
         waiting = {lane: capacity.waiting_for(lane) for lane in [*self.active]}
         for lane, number in waiting.items():
             lane.tick(now, passed, number, self.overload.late_after(lane))

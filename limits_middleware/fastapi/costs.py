@@ -18,7 +18,7 @@ _INSTANCE_BYTES = 450
 _FIELD_BYTES = 40
 _COPIED_DEFAULT_BYTES = 60
 
-JSON_TYPES = frozenset((dict, list, str, int, float, bool, type(None)))
+JSON_TYPES: frozenset[type] = frozenset((dict, list, str, int, float, bool, type(None)))
 _NULL: frozenset[type] = frozenset({type(None)})
 _PLAIN_LEAVES: dict[str, set[type]] = {
     "str": {str},

@@ -39,7 +39,7 @@ def _is_untyped(body: Type) -> bool:
 def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> dict[str, Rule]:
     """A preset's default goes into a field that the model has, unless the model asks for less."""
     declared = {way[0]: field for field in model.fields for way in field.ways}
-    changed = {}
+    changed: dict[str, Rule] = {}
     for path, rule in fields.items():
         if rule.default is None or not is_presets(rule.default) or "." in path:
             continue

@@ -54,8 +54,8 @@ class Request:
             for total, piece in zip(accumulate(self.pieces), self.pieces, strict=True):
                 await pin(self.lease, piece, total)
                 await asyncio.sleep(0)
-            seats = capacity.seats["route"].up_to(self.seat) if self.seat else None
-            await take_room(self.lease, seats, self.cost, self)
+            seats = [capacity.seats["route"].up_to(self.seat)] if self.seat else []
+            await take_room(self.lease, self, seats, self.cost)
             self.lease.release(capacity.for_bodies)
         except LimitExceeded as error:
             self.state = error.refusal.status

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from benchmarks.servers import ROOT, free_port, running
-from limits_middleware import Policy
+from limits_middleware import LimitExceeded, Policy
 from limits_middleware.cli.main import main
 from tests.support import schema_app
 from tests.support.harness import COMMAND
@@ -104,9 +104,13 @@ def test_derive_prints_a_policy_that_loads(run, tmp_path):
         (tmp_path / "derived.toml").write_text(out)
         derived = {r.match: r for r in Policy.from_toml(tmp_path / "derived.toml").routes}
         assert derived.pop("POST /notes/special").settings == {"format": "json"}
-        assert derived == {r.match: r for r in schema_app.DERIVED.routes if r.fields}
+        assert {*derived} == {r.match for r in schema_app.DERIVED.routes if r.fields}
+        assert derived["POST /notes/{id}"].fields["text"].max_chars == 1_000_000
+        deep = {"tree": {"children": [{"children": [{"children": [{"name": "long"}]}]}]}}
+        with pytest.raises(LimitExceeded, match="name"):
+            Policy([*derived.values()]).check("POST /notes/7", deep)
         loose = out.partition("#   POST /notes/{id}: ")[2].splitlines()[0].split(", ")
-        assert sorted(loose) == ["either", "free", "loose", "tree.children[*].children[*]"]
+        assert sorted(loose) == ["either", "free", "loose"]
         assert (code, "Fields without a bound" in err) == (0, True)
         assert 'match = "POST /api/login"' in run("derive", source, "--prefix", "api/")[1]
     assert "[route.tools.save]" in run("derive", "tests.support.schema_app:server")[1]
@@ -233,8 +237,11 @@ def test_serve_guards_an_app_and_load_finds_that_it_holds(run, policy):
         ):
             assert name in names
         assert "at the cap" not in names
-        # Arrays meet max_values first.
-        assert [line.split(": ")[1] for line in report["left_out"]] == ["max_container_items"]
+        # Arrays meet max_values first, and forms meet max_body.
+        assert [line.split(": ")[1] for line in report["left_out"]] == [
+            "max_container_items",
+            "max_parts",
+        ]
         for result in report["scenarios"]:
             assert all(answer.startswith(result["expected"]) for answer in result["answers"]), (
                 result

@@ -1,16 +1,14 @@
 """The default max_memory goes by the container. The files are laid out as the kernel has them."""
 
-import asyncio
-import sys
-
 import httpx
 import pytest
 from prometheus_client import CollectorRegistry
 
-from benchmarks.hungry import at_once, hungry_app
 from benchmarks.servers import asgi, running
+from benchmarks.simulator.memory import using
 from limits_middleware import LimitsMiddleware, Policy, machine
-from tests.support.harness import Spy, call
+from tests.support.harness import Spy
+from tests.support.worlds import Service
 
 MIB = 2**20
 VERSION_2 = (
@@ -27,6 +25,17 @@ LAYOUTS = {
     "cgroup 2, limited by a parent": (
         "0::/pod/app\n",
         {"pod/app/memory.max": "max\n", "pod/memory.max": LIMIT, "pod/memory.stat": VERSION_2},
+    ),
+    "cgroup 2, with only a soft limit": (
+        "0::/\n",
+        {"memory.max": "max\n", "memory.high": LIMIT, "memory.stat": VERSION_2},
+    ),
+    "cgroup 1, limited by an unseen parent": (
+        "4:memory:/ecs/task/1f2e\n",
+        {
+            "memory/memory.limit_in_bytes": "9223372036854771712\n",
+            "memory/memory.stat": f"{VERSION_1}hierarchical_memory_limit {LIMIT}",
+        },
     ),
     "cgroup 1, mounted at its own folder": (
         "4:memory:/docker/1f2e\n1:cpu,cpuacct:/docker/1f2e\n",
@@ -67,6 +76,12 @@ def test_the_default_counts_the_whole_container_but_not_its_page_cache(groups, f
     assert gauges(Policy()) == [900, 210]
 
 
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_limit_with_no_statistics_counts_the_servers_own_memory(name, in_container):
+    in_container("0::/\n", {name: LIMIT})
+    assert gauges(Policy()) == [900, pytest.approx(machine.own_memory() / MIB, 0.1)]
+
+
 def test_without_a_limit_it_is_the_machine_and_a_given_amount_is_for_this_process(in_container):
     in_container("0::/\n", {"memory.max": "max\n", "memory.stat": VERSION_2})
     assert gauges(Policy())[0] == pytest.approx(0.9 * machine.psutil.virtual_memory().total / MIB)
@@ -77,29 +92,28 @@ def test_without_a_limit_it_is_the_machine_and_a_given_amount_is_for_this_proces
     ]
 
 
-@pytest.mark.parametrize(("used", "workers", "at_once"), [(100, 1, 12), (100, 4, 3), (950, 1, 1)])
-async def test_what_others_in_the_container_use_or_may_promise_leaves_less(
-    used, workers, at_once, in_container, monkeypatch
+@pytest.mark.parametrize(("others", "workers", "most"), [(0, 1, 8), (400, 1, 4), (0, 4, 5)])
+def test_what_others_in_the_container_use_or_may_promise_leaves_less(
+    others, workers, most, in_container, monkeypatch
 ):
-    in_container("0::/\n", {"memory.max": LIMIT, "memory.stat": f"anon {used * MIB}\nshmem 0\n"})
+    in_container(*LAYOUTS["cgroup 2"])
+    service = Service()
+    del service.settings["max_memory"]
     monkeypatch.setattr(machine, "count_workers", lambda: workers)
-    app = LimitsMiddleware(spy := Spy(asyncio.Event()))
-    calls = asyncio.gather(*(call(app) for _ in range(40)))
-    await asyncio.sleep(0.2)
-    assert at_once <= len(spy.calls) <= at_once + 1
-    spy.gate.set()
-    assert {answer.status for answer in await calls} == {200}
+    monkeypatch.setattr(machine.Container, "in_use", lambda _: service.memory + others * MIB)
+    service.route("/work", using(service, 100 * MIB, 0.3, 1))
+    for moment in (0, 2, 4, 6):
+        service.burst("/work", 1, moment)
+    service.burst("/work", 12, 10)
+    assert service.run().statuses == {200}
+    assert service.peak == (50 + 100 * most) * MIB
 
 
-@pytest.mark.parametrize("server", ["uvicorn", "gunicorn", "granian", "hypercorn"])
+@pytest.mark.parametrize(
+    "server", ["uvicorn", "gunicorn", "gunicorn --preload", "granian", "hypercorn"]
+)
 def test_the_default_budget_is_divided_among_a_servers_workers(server, monkeypatch):
     monkeypatch.delenv("WEB_CONCURRENCY", raising=False)
-    with running(asgi(server, "tests.support.workers:app", "--workers", "2")) as two:
+    name, *flags = server.split()
+    with running(asgi(name, "tests.support.workers:app", "--workers", "2", *flags)) as two:
         assert httpx.get(f"{two.url}/budget").json() == Policy().limits.DEFAULT_BUDGET // 2
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
-def test_a_real_server_stays_near_its_ceiling():
-    with hungry_app("ours") as server:
-        assert at_once(server, ["/late"] * 16) == [200] * 16
-        assert server.memory("VmHWM") < 700 * MIB

@@ -1,0 +1,192 @@
+"""What a user sees of overload control. These run in virtual time."""
+
+import asyncio
+import json
+from itertools import product
+
+import pytest
+
+from benchmarks.simulator.world import Call
+from limits_middleware import Policy, RoutePolicy
+from tests.support.worlds import Service
+
+POLITE = "10.0.0.9"
+
+
+def lines(caplog):
+    return [line for line in caplog.messages if "limit" in line.partition(" /")[0]]
+
+
+def flooded(kind="pool", until=20, **settings):
+    service = Service(kind, **settings)
+    service.offer("/work", lambda t: 10 if t < 2 else 150, until, 200, patience=2)
+    return service
+
+
+@pytest.mark.parametrize(
+    ("kind", "evidence"),
+    [
+        ("pool", "late requests lost their clients"),
+        ("cpu", "clients give up while they wait for the event loop"),
+        ("threads", "clients give up while they wait for a thread"),
+    ],
+)
+def test_the_log_says_when_a_limit_begins_and_why_and_when_it_ends(kind, evidence, caplog):
+    service = flooded(kind)
+    service.offer("/health", 5, 35)
+    service.run()
+    assert service.answered(14, 18, route="/work") > 0.85 * 50 * 4
+    assert service.slowest(6, route="/health") < 1
+    began, ended = lines(caplog)
+    assert began.startswith("limiting GET /work: ")
+    assert evidence in began
+    assert ended == "no longer limiting GET /work"
+
+
+def test_a_gauge_shows_the_limit_while_it_lasts():
+    service = flooded()
+    before, during, after = (service.gauge_at(t, "concurrency_limit") for t in (1.9, 18, 35))
+    service.run()
+    assert (before, after) == ([0], [0])
+    assert 5 <= during[0] < 50
+
+
+@pytest.mark.parametrize("kind", ["cpu", "pool", "threads"])
+def test_clients_that_stay_are_refused_after_max_wait_but_a_polite_one_is_served(kind):
+    service = Service(kind, max_wait=3, errors="openai")
+    service.offer("/work", lambda t: 10 if t < 2 else 150, 25)
+    service.offer("/work", 2, 25, client=POLITE)
+    refused = service.run().sent(status=503)
+    assert len(refused) > 1000
+    assert all(call.seconds >= 3 and call.client != POLITE for call in refused)
+    assert json.loads(refused[0].answer)["error"]["type"] == "server_error"
+    assert len({call.headers[b"retry-after"] for call in refused[-100:]}) > 2
+    assert service.slowest(18, client=POLITE) < 2
+
+
+def test_a_probe_that_needs_a_thread_is_next_in_line():
+    service = flooded("threads")
+    service.route("/ready", service.work, is_def=True)
+    service.offer("/ready", 1, 20)
+    assert service.run().slowest(route="/ready") < 1.3
+
+
+def test_quick_failures_do_not_hide_a_queue():
+    async def checks_first(call):
+        return 401 if call.random.random() < 0.3 else await service.work(call)
+
+    service = flooded()
+    service.route("/work", checks_first)
+    assert service.run().answered(14, 18) > 0.85 * 50 * 4
+
+
+def test_it_can_be_turned_off(caplog):
+    service = flooded(max_concurrent="none").run()
+    assert max(call.began - call.sent for call in service.calls) < 0.01
+    assert lines(caplog) == []
+
+
+def test_a_number_replaces_it():
+    service = flooded(routes=[RoutePolicy("GET /work", max_concurrent=70)])
+    limit = service.gauge_at(18, "concurrency_limit")
+    service.run()
+    assert limit == [70]
+
+
+def test_a_route_with_a_number_is_still_paced_if_its_handler_never_awaits():
+    service = flooded("cpu", routes=[RoutePolicy("GET /work", max_concurrent=70)])
+    assert service.run().answered(14, 18) > 0.85 * 50 * 4
+
+
+def test_a_handler_that_calls_its_own_route_does_not_deadlock():
+    async def handler(call):
+        await service.work(call)
+        if service.now > 12 and call.client != "10.0.2.1":
+            inner = Call("/work", service.now, call.random, client="10.0.2.1")
+            return (await service.ask(inner)).status
+
+    service = flooded(until=14, max_wait=600)
+    service.route("/work", handler)
+    service.burst("/work", 60, 13, client=POLITE)
+    limit = service.gauge_at(11, "concurrency_limit")
+    service.run()
+    assert limit[0] > 0
+    assert service.answered(client=POLITE) == 60
+
+
+def chat(model):
+    return json.dumps({"model": model, "messages": []}).encode()
+
+
+def tool_call(tool):
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool}}
+    return json.dumps(call).encode()
+
+
+@pytest.mark.parametrize(
+    ("path", "policy", "body"),
+    [
+        ("/v1/chat/completions", Policy.preset("openai"), chat),
+        ("/mcp", Policy([RoutePolicy("POST /mcp", format="mcp")]), tool_call),
+    ],
+    ids=["a model", "a tool"],
+)
+def test_a_flooded_model_or_tool_does_not_hold_up_an_idle_one(path, policy, body, caplog):
+    async def handler(call):
+        await (service.work(call) if call.body == body("busy") else asyncio.sleep(0.1))
+
+    service = Service(policy=policy)
+    service.route(path, handler)
+    service.offer(path, lambda t: 10 if t < 2 else 150, 20, body=body("busy"), patience=2)
+    service.offer(path, 2, 20, body=body("idle"))
+    service.run()
+    assert service.answered(14, 18, body=body("busy")) > 0.85 * 50 * 4
+    assert service.slowest(body=body("idle")) < 0.2
+    assert lines(caplog)[0].startswith(f"limiting POST {path} busy: ")
+
+
+@pytest.mark.parametrize(
+    "filler", [b"\n", b": ping\n\n", b"event: ping\ndata: {}\n\n", b"id: 1\r\ndata: \r\n\r\n"]
+)
+def test_a_stream_is_timed_to_its_first_real_bytes(filler):
+    async def handler(call):
+        await call.stream(filler)
+        await service.work(call)
+
+    service = Service()
+    service.route("/work", handler)
+    service.offer("/work", lambda t: 10 if t < 2 else 150, 20)
+    limit = service.gauge_at(19, "concurrency_limit")
+    service.run()
+    assert limit[0] > 0
+
+
+def word(number):
+    return "".join("abcdefghij"[int(digit)] for digit in str(number))
+
+
+def names_after(paths, spacing):
+    async def handler(call):
+        await asyncio.sleep(spacing or 0.1)
+        return 404 if call.route.startswith("/missing") else 200
+
+    service = Service()
+    for number, path in enumerate(paths):
+        service.route(path, handler)
+        service.burst(path, 1, number * spacing + (not path.startswith("/missing")))
+    limits = next(m for m in service.run().registry.collect() if m.name.endswith("ncy_limit"))
+    return {sample.labels["route"] for sample in limits.samples}
+
+
+def test_each_route_is_named_without_its_ids_and_a_client_cannot_add_names_without_end():
+    paths = [f"/users/{n}" for n in range(9)] + [f"/missing/{word(n)}" for n in range(99)]
+    paths += [f"/posts/{word(n)}" for n in range(99)] + [f"/{word(n)}/x" for n in range(1200)]
+    names = names_after(paths, 0.01)
+    assert {"GET /users/{p2}", "GET /posts/{other}", "*"} < names
+    assert len(names) < 1010
+    assert not any("missing" in name for name in names)
+
+
+def test_many_missing_paths_at_once_leave_room_for_real_names():
+    missing = [f"/missing{word(a)}/{word(b)}" for a, b in product(range(30), range(40))]
+    assert names_after([*missing, "/real"], 0) - {"*"} == {"GET /real"}

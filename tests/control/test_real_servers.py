@@ -1,0 +1,41 @@
+"""What the simulator can't show: real threads, a real pool, a real allocator and real sockets."""
+
+import asyncio
+import sys
+
+import pytest
+
+from benchmarks.clients import GREEDY, THIRD, ask, request
+from benchmarks.hungry import at_once, bursts, hungry_app
+from benchmarks.offering import answered, offer, overload_app
+from benchmarks.report import MIB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+@pytest.mark.parametrize("guard", ["ours", "lookup"])
+async def test_the_sql_tutorial_survives_a_burst_and_answers_its_probes(guard):
+    with overload_app(guard) as server:
+        async with asyncio.timeout(20):  # Bare, it is deadlocked for 30 s.
+            statuses, probes = await asyncio.gather(
+                at_once(server, "/sync/items", 150),
+                offer(server, ("GET /health", "GET /readyz"), 10, 1, 10, [THIRD]),
+            )
+    assert statuses == [200] * 150
+    assert answered(probes) == len(probes)
+
+
+@pytest.mark.parametrize("server", ["uvicorn", "granian"])
+async def test_clients_that_leave_are_noticed_while_their_requests_run(server):
+    with overload_app("ours", server) as running:
+        await offer(running, "/pool?size=2&seconds=0.04", 10, 1)
+        await offer(running, "/pool?size=2&seconds=0.04", 150, 4, patience=0.5)
+        assert "limiting POST /pool: " in running.log
+        assert "late requests lost their clients" in running.log
+        assert await ask(running, GREEDY, request("/trivial/1", b"")) == 200
+
+
+async def test_buffers_that_glibc_would_keep_for_each_thread_stay_near_the_ceiling():
+    with hungry_app("ours") as server:
+        assert set(await bursts(server, "/sync", 24 * MIB, is_warm=False)) == {200}
+        assert server.memory("VmHWM") < 1.15 * 512 * MIB
