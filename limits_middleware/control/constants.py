@@ -63,7 +63,7 @@ OVERSHOOT = 1.1
 """A lane with nothing running may pass the ceiling by this factor, so that it can be measured."""
 TRY_AGAIN_AFTER = 60.0
 """A lane that has been shut out for this long may run one request, in case its need has fallen."""
-LARGE_BUFFER = 1 / 64
+LARGE_BUFFERS = 1 / 64
 NEARLY_FULL = 0.75
-"""The allocator is told to give memory back once one request has freed the first share of the
+"""The allocator is told to give memory back once a lane's requests take the first share of the
 ceiling, or once the second is in use. Until then it is left as quick as it was."""

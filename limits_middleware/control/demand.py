@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.capacity.seats import Seats
-from limits_middleware.control.constants import MEMORY_SAMPLE, NEGLIGIBLE
+from limits_middleware.control.constants import CALM, MEMORY_SAMPLE, NEGLIGIBLE
 from limits_middleware.rules.table import Cap
 
 
@@ -23,6 +23,9 @@ class Demand(Seats):
         """What a request takes, and gives back at its end. It is promised for the whole run."""
         self.rise = 0
         """How much memory rises as a request goes in. It is promised only until that has shown."""
+        self.most = 0
+        """The largest ``amount`` of late. Memory that is freed can hide what a step takes."""
+        self.most_at = -math.inf
         self.returns = deque[float](maxlen=MEMORY_SAMPLE)
         self.rises = deque[float](maxlen=MEMORY_SAMPLE)
         self.share = 0.0
@@ -53,7 +56,7 @@ class Demand(Seats):
         return could_have_some and 0 < self._returned_nothing < self.used
 
     def fits(self, client: ClientKey, amount: int, own: int = 0) -> bool:
-        return self._has_room(self) if self.amount else self.in_step < self.step_size
+        return self._has_room(self)
 
     def add(self, client: ClientKey, amount: int) -> None:
         super().add(client, amount)
@@ -63,6 +66,11 @@ class Demand(Seats):
 
     def may_refuse(self) -> bool:
         return bool(self.amount)
+
+    def update_most(self, now: float) -> None:
+        if self.amount >= self.most or now - self.most_at > CALM:
+            self.most = self.amount
+            self.most_at = now
 
     def start_from(self, smaller: "Demand") -> None:
         """A larger body is unlikely to need less."""

@@ -45,8 +45,7 @@ class Memory:
         self._in_use = self._base = self._base_at_tick = self._lowest_base = gauge.read(0)
         self._freed = 0.0
         """What has lately been freed, and no request has claimed."""
-        self._freed_at = self._trimmed_at = -math.inf
-        self._is_short = False
+        self._freed_at = self._trimmed_at = self._short_at = -math.inf
         self._steps = 0
         """Those that have ended, on any lane that is charged."""
 
@@ -85,8 +84,8 @@ class Memory:
         self.read(now)
         returned = min(self._freed, max(demand.share, demand.need))
         self._freed -= returned
-        if returned > self.cap.amount * constants.LARGE_BUFFER:
-            machine.return_freed_memory()
+        if max(returned, demand.amount * demand.used) > self.cap.amount * constants.LARGE_BUFFERS:
+            self._trim(now)
         if has_succeeded and not demand.has_succeeded:
             demand.has_succeeded = True
             demand.returns.clear()
@@ -121,6 +120,7 @@ class Memory:
             self._freed = 0
         fall = before - self._in_use
         for demand in [*self._active]:
+            demand.update_most(now)
             share = (before - demand.lowest) / demand.used if demand.used else 0
             demand.share = max(demand.share, share) if self._freed else share
             demand.lowest = min(demand.lowest, self._in_use) if demand.used else self._in_use
@@ -134,13 +134,19 @@ class Memory:
         self._lowest_base = min(self._lowest_base, self._base)
         if self._base - self._lowest_base > self.cap.amount * constants.UNEXPLAINED_RISE:
             self._lowest_base = self._base
-            self._doubt_the_free_lanes()
+            self._doubt_the_free_lanes(now)
 
-    def _doubt_the_free_lanes(self) -> None:
+    def _doubt_the_free_lanes(self, now: float) -> None:
         for lane in [*self._lanes.by_name.values()]:
             lane.free_below = 0
             lane.clean_runs.clear()
         if self._in_use > self.cap.amount * constants.NEARLY_FULL:
+            self._trim(now)
+
+    def _trim(self, now: float) -> None:
+        """It can take some milliseconds, so it is not done for each request."""
+        if now - self._trimmed_at > constants.TICK:
+            self._trimmed_at = now
             machine.return_freed_memory()
 
     # Room
@@ -159,7 +165,13 @@ class Memory:
         return (self.cap.amount * factor - self._in_use) / self.gauge.workers - self._yet_to_take()
 
     def _has_room(self, demand: Demand) -> bool:
-        if demand.amount <= self._room():
+        room = self._room()
+        doubt = demand.most - demand.amount
+        if doubt > 0 and demand.in_step and demand.most + doubt * demand.in_step > room:
+            return False
+        if not demand.amount:
+            return demand.in_step < demand.step_size
+        if demand.amount <= room:
             return True
         # It doesn't fit. But what we know of it may be wrong, and only a run can show that.
         now = self._capacity.clock()
@@ -230,18 +242,17 @@ class Memory:
         self._begin_step(demand)
 
     def _note_shortage(self, now: float) -> None:
-        amounts = [d.amount for d in [*self._active] if d.amount and not self._has_room(d)]
-        if amounts and now - self._trimmed_at > constants.TREND:
-            self._trimmed_at = now
-            machine.return_freed_memory()
-        if amounts and not self._is_short:
-            self._is_short = True
+        waited_for = [demand for demand in [*self._active] if demand in self._capacity.queues]
+        amounts = [d.amount for d in waited_for if d.amount > max(self._room(), 0)]
+        if not amounts:
+            return
+        self._trim(now)
+        if now - self._short_at > constants.CALM:
             self._report(
                 f"{self._in_use / MIB:,.0f} MiB is in use, of a max_memory of"
                 f" {self.cap.amount / MIB:,.0f}, and a request needs {max(amounts) / MIB:,.1f}"
             )
-        elif now - self._trimmed_at > constants.CALM:
-            self._is_short = False
+        self._short_at = now
 
 
 def _class_of(size: int) -> int:

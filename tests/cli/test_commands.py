@@ -238,7 +238,8 @@ def test_serve_guards_an_app_and_load_finds_that_it_holds(run, policy):
             assert name in names
         assert "at the cap" not in names
         # Arrays meet max_values first, and forms meet max_body.
-        assert [line.split(": ")[1] for line in report["left_out"]] == [
+        left_out = [line.split(": ")[1] for line in report["left_out"]]
+        assert left_out == [
             "max_container_items",
             "max_parts",
         ]

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.simulator import healthy, memory, overload
 
-SEED = 1
+SEED = 2
 
 
 def each_of(families):
