@@ -56,6 +56,9 @@ class Connection:
             head = (await self._reader.readuntil(b"\r\n\r\n")).lower()
             if length := head.partition(b"content-length: ")[2].partition(b"\r")[0]:
                 await self._reader.readexactly(int(length))
+            elif b"connection: close" not in head:
+                await self._reader.readuntil(b"0\r\n\r\n")  # It is the last of its chunks.
+                length = b"0"
             while not length and await self._reader.read(2**16):
                 pass
         except (OSError, asyncio.IncompleteReadError):

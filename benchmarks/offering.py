@@ -76,6 +76,7 @@ async def keep_calling(server: Server, path: Paths, clients: int, seconds: float
         while (sent := perf_counter() - begun) < seconds:
             status = await connection.ask(_request(path, sent, rng))
             outcomes.append(Outcome(sent, status, perf_counter() - begun - sent))
+            assert status, "the connection broke"
         connection.close()
 
     outcomes: list[Outcome] = []

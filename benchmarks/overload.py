@@ -15,7 +15,7 @@ from benchmarks.report import table
 from benchmarks.servers import Server
 
 BEFORE = 2  # seconds, as are the next four
-FLOOD = 15
+FLOOD = 25
 JUDGED = 5
 AFTER = 8
 PATIENCE = 2
@@ -32,7 +32,7 @@ GUARDS = {
     "uvicorn --limit-concurrency 35": ("none", *UVLOOP, "--limit-concurrency", "35"),
     "protect(app)": ("ours", *UVLOOP),
 }
-LOADS = (2, 4)  # times capacity
+LOADS = (2, 3)  # times capacity
 CROWD = [f"127.0.1.{number}" for number in range(1, 201)]
 OTHER_KINDS: dict[str, tuple[Paths, tuple[str, ...]]] = {
     "def handlers, with `client=Depends(current_user)`": (
@@ -68,22 +68,24 @@ def capacity(paths: Paths) -> float:
 
 @cache
 def run(guard: tuple[str, ...], paths: Paths, times: float) -> Result:
+    seconds = FLOOD if times > 1 else JUDGED + 2  # Below capacity, there is nothing to settle.
+
     async def flood(server: Server) -> list[Outcome]:
         await asyncio.sleep(BEFORE)
-        return await offer(server, paths, times * most - LIGHT, FLOOD, PATIENCE, CROWD)
+        return await offer(server, paths, times * most - LIGHT, seconds, PATIENCE, CROWD)
 
     async def load(server: Server) -> tuple[list[Outcome], ...]:
         return await asyncio.gather(
             flood(server),
-            offer(server, paths, LIGHT, end + AFTER, PATIENCE, [POLITE]),
+            offer(server, paths, LIGHT, end + AFTER * (times > 1), PATIENCE, [POLITE]),
             offer(server, ("GET /health", "GET /readyz"), LIGHT, end, 1, [THIRD]),
         )
 
     most = capacity(paths)
-    end = BEFORE + FLOOD
+    end = BEFORE + seconds
     with overload_app(*guard) as server:
         crowd, polite, probes = asyncio.run(load(server))
-    in_time = answered(crowd, FLOOD - JUDGED, FLOOD) + answered(polite, end - JUDGED, end)
+    in_time = answered(crowd, seconds - JUDGED, seconds) + answered(polite, end - JUDGED, end)
     last_failure = max((one.sent for one in polite if one.status != 200), default=0)
     probes_answered = answered(probes) / len(probes)
     return Result(in_time / JUDGED / most, probes_answered, max(last_failure - end, 0))

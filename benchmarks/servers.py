@@ -60,13 +60,16 @@ def running(
     """``{port}`` in the command is filled in. This waits until the server answers HTTP."""
     port = port or free_port()
     arguments = [str(part).replace("{port}", str(port)) for part in command]
-    with tempfile.NamedTemporaryFile(prefix="server-log-") as log:
+    with (
+        tempfile.NamedTemporaryFile(prefix="server-log-") as log,
+        tempfile.TemporaryDirectory(prefix="server-state-") as state,
+    ):
         process = subprocess.Popen(
             arguments,
             stdout=log,
             stderr=log,
             cwd=cwd,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, "XDG_STATE_HOME": state, **(env or {})},
             start_new_session=True,
         )
         server = Server(process, port, Path(log.name))

@@ -61,8 +61,7 @@ async def stream() -> StreamingResponse:
             await anyio.sleep(0.2)
         yield b"data: done\n\n"
 
-    headers = {"connection": "close"}
-    return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(events(), media_type="text/event-stream")
 
 
 @router.post("/pause")

@@ -12,6 +12,7 @@ from starlette.types import Scope
 from limits_middleware.capacity.pool import ClientKey
 
 _Name = str | bytes | int | UUID | None
+_NAMING_FIELDS = ("id", "username", "sub", "email")
 _NETWORK_BYTES = 8  # One IPv6 subscriber has a whole /64.
 _TEREDO, _SIX_TO_FOUR = b"\x20\x01\0\0", b"\x20\x02"
 _ENDING_IN_IPV4 = (
@@ -38,18 +39,28 @@ def address_of(scope: Scope) -> ClientKey:
     return packed[:_NETWORK_BYTES]
 
 
-def id_of(client: object) -> object:
-    """A user, or any other record, is named by its id."""
-    return (
-        client.get("id", client) if isinstance(client, Mapping) else getattr(client, "id", client)
+def name_of_client(client: object) -> _Name:
+    """A user, or any other record, is named by one of its fields. Raises TypeError."""
+    if isinstance(client, _Name):
+        return client
+    if getattr(client, "is_authenticated", None) is False:
+        return None
+    for field in _NAMING_FIELDS:
+        name = client.get(field) if isinstance(client, Mapping) else getattr(client, field, None)
+        if isinstance(name, _Name) and name not in (None, "", b""):
+            return name
+        # An object with no text of its own shows its address, which differs with each request.
+        if name and any("__str__" in vars(kind) for kind in type(name).__mro__[:-1]):
+            return str(name)
+    raise TypeError(
+        f"the client is a {type(client).__name__} with no id, username, sub or email,"
+        " so it can't be counted. Give text, an integer or a UUID instead."
     )
 
 
-def key_of(name: object) -> ClientKey | None:
-    """For what a header or the app calls a client. Raises TypeError for what names nobody."""
-    if not isinstance(name, _Name) and not isinstance(name := id_of(name), _Name):
-        # An object's text may be its address, which differs with each request.
-        raise TypeError("a client is text, bytes, an integer, a UUID, or has one as its id")
+def key_of(client: object) -> ClientKey | None:
+    """For what a header or the app calls a client. Raises TypeError if that can't be named."""
+    name = name_of_client(client)
     if name in (None, "", b""):
         return None
     # A digest, so that we keep neither a secret nor text as long as a client likes.

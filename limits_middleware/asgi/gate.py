@@ -1,15 +1,14 @@
 """What the requests of one middleware share."""
 
-from collections import Counter
 from dataclasses import replace
-from hashlib import blake2b
 from typing import Any
 from weakref import WeakSet
 
-from starlette.types import Scope
+from starlette.types import Message, Scope
 
 from limits_middleware.apps.layers import innermost
 from limits_middleware.apps.naming import guessed_name
+from limits_middleware.apps.probes import is_probe
 from limits_middleware.asgi.clients import address_of, is_behind_untrusted_proxy
 from limits_middleware.asgi.hooks import Hooks
 from limits_middleware.asgi.view import AppView
@@ -25,7 +24,6 @@ from limits_middleware.quotas.keeper import CountKeeper
 from limits_middleware.refusal import name_of
 
 _DRY_RUN_SHARE = 1 / 8  # of the budget
-_made: Counter[str] = Counter()
 
 
 class Gate:
@@ -52,14 +50,29 @@ class Gate:
             self.hooks = Hooks(process.client, policy_for, observer, self.view)
         self.plans: WeakSet[Policy] | None = None if policy_for is None else WeakSet()
         """Those that ``policy_for`` has given so far."""
-        self.counts = CountKeeper(
-            process.quota_store, _name_among_others(guard.app), self.limits, observer.store_changed
-        )
+        kind = type(innermost(guard.app)).__name__
+        self.counts = CountKeeper(process.quota_store, kind, self.limits, observer)
+        self.token_users: set[str] = set()
+        """The routes outside a preset that have settled tokens."""
         observer.started(self.control)
+
+    async def follow_lifespan(self, message: Message) -> None:
+        """Call it with each message that the app sends of its lifespan."""
+        if message["type"] == "lifespan.startup.complete":
+            await self.counts.start(self.policy.compiled.quotas)
+        elif message["type"].startswith("lifespan.shutdown"):
+            await self.counts.stop()
+
+    def needs_client(self, scope: Scope) -> bool:
+        """A probe should be answered even while the database of clients is down."""
+        if not is_probe(scope):
+            return True
+        route = self.view.find_route(self.policy, scope)
+        return any(quota.owner for quota in route.quotas)
 
     async def identify(self, scope: Scope) -> tuple[Policy, ClientKey]:
         """The request's plan, and who it is from."""
-        if self.hooks is None:
+        if self.hooks is None or not self.needs_client(scope):
             return self.policy, address_of(scope)
         plan, client = await self.hooks.ask(scope)
         if plan is not None and self.plans is not None:
@@ -103,12 +116,3 @@ class Gate:
             needs_thread = route.is_controlled and self.view.needs_thread(scope)
             lane.set_up(route, self.control.threads if needs_thread else None)
         return lane
-
-
-def _name_among_others(app: object) -> str:
-    """A name for a middleware that is the same in each worker, in whatever order apps start."""
-    routes = getattr(inner := innermost(app), "routes", None)
-    paths = [getattr(route, "path", "") for route in routes] if isinstance(routes, list) else []
-    kind = blake2b(repr((type(inner).__name__, paths)).encode(), digest_size=8).hexdigest()
-    _made[kind] += 1
-    return f"{kind}-{_made[kind]}"

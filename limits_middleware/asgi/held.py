@@ -129,7 +129,7 @@ class HeldBody(Body):
         ticket, length = self.ticket, self.headers.length
         try:
             if ticket.route.quotas:
-                await ticket.check_quotas(self.headers.least_size)
+                await ticket.check_quotas(self.headers.least_size, self.scope)
             if length > ticket.gate.process.spool_after:
                 expect_to_spool(ticket.lease, length)
         except LimitExceeded as error:

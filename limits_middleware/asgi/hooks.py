@@ -18,7 +18,7 @@ _SECOND_LOOKS = 100  # requests
 
 
 class Hooks:
-    """``client`` and ``policy_for``. Whatever they raise, the request goes on without them."""
+    """``client`` and ``policy_for``. If a function raises, the request goes on without it."""
 
     def __init__(self, client: Any, policy_for: Any, observer: Observer, view: AppView) -> None:
         self._observer, self._view, self._second_looks = observer, view, _SECOND_LOOKS
@@ -39,16 +39,17 @@ class Hooks:
             return None, key_of(header_of(scope, self._header)) or address_of(scope)
         if self._header is not None:
             answers["client"] = header_of(scope, self._header)
-        for name, read in (("client", key_of), ("policy_for", _as_plan)):
+        for name, function in self._functions.items():
             try:
-                answer = (
-                    self._functions[name](scope) if name in self._functions else answers.get(name)
-                )
-                answers[name] = read(await answer if isawaitable(answer) else answer)
+                answer = function(scope)
+                answers[name] = await answer if isawaitable(answer) else answer
             except Exception:
-                answers[name] = None
                 self._observer.hook_failed(_NAMES[name], has_identities=True)
-        return answers["policy_for"], answers["client"] or address_of(scope)
+        plan = answers.get("policy_for")
+        if not isinstance(plan, Policy | None):
+            self._observer.advise(f"policy_for gave a {type(plan).__name__}, and not a Policy.")
+            plan = None
+        return plan, key_of(answers.get("client")) or address_of(scope)
 
     def look_again(self, scope: Scope, client: ClientKey) -> None:
         """Once the app has run: say so if it knew a client that we could only count by address."""
@@ -63,9 +64,3 @@ class Hooks:
                     " are counted by address. Under protect(), use client=Depends(...);"
                     " else put the authentication outside the guard."
                 )
-
-
-def _as_plan(chosen: object) -> Policy | None:
-    if not isinstance(chosen, Policy | None):
-        raise TypeError(f"expected a Policy or None, not a {type(chosen).__name__}")
-    return chosen

@@ -4,11 +4,12 @@ import os
 import sys
 import warnings
 from collections.abc import Awaitable, Callable
+from functools import partial
 from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.apps.mismatches import mismatches
 from limits_middleware.asgi.clients import address_of, key_of
@@ -138,9 +139,14 @@ class LimitsMiddleware:
         quotas = (quota for one in policies for quota in one.compiled.quotas)
         return [*{quota._replace(amount=0): quota for quota in quotas}.values()]
 
+    async def _send_of_lifespan(self, send: Send, message: Message) -> None:
+        await self.gate.follow_lifespan(message)
+        await send(message)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (kind := scope["type"]) != "http" and kind != "websocket":
-            return await self.app(scope, receive, send)
+            following = partial(self._send_of_lifespan, send) if kind == "lifespan" else send
+            return await self.app(scope, receive, following)
         if self._on_granian and lacks_a_task():
             return await in_a_task(self(scope, receive, send))
         if type(scope["headers"]) is not list:  # Any iterable is allowed, and we'd use it up.
@@ -162,5 +168,5 @@ class LimitsMiddleware:
             ticket.was_abandoned = True
         finally:
             ticket.end()
-        if gate.hooks is not None:
+        if gate.hooks is not None and gate.needs_client(scope):
             gate.hooks.look_again(scope, ticket.lease.client)

@@ -19,15 +19,20 @@ from limits_middleware.control.lane import WATCHING, Lane, Request
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
 from limits_middleware.policy.policy import Policy
-from limits_middleware.quotas.reservation import Reservation
 from limits_middleware.refusal import LimitExceeded, Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.scan.glance import NO_BODY
 from limits_middleware.scan.verdict import Verdict
 
 
-class HttpRequest(Transport, Request, Protocol):
+class Arriving(Transport, Protocol):
+    """A request, or a WebSocket's handshake or message."""
+
     scope: Scope
+
+
+class HttpRequest(Arriving, Request, Protocol):
+    pass
 
 
 class Ticket(Admission):
@@ -86,7 +91,7 @@ class Ticket(Admission):
         return None
 
     async def admit_on_a_socket(
-        self, verdict: Verdict, transport: Transport, *, is_handshake: bool
+        self, verdict: Verdict, transport: Arriving, *, is_handshake: bool
     ) -> Refusal | None:
         """A WebSocket has no lane. Its handshake takes the seat, and each message its cost."""
         self.verdict = verdict
@@ -113,7 +118,7 @@ class Ticket(Admission):
         return memory.demand_of(lane, self.verdict.size)
 
     async def _take_everything(
-        self, transport: Transport, demand: Demand | None = None, *, seated: bool = True
+        self, transport: Arriving, demand: Demand | None = None, *, seated: bool = True
     ) -> Refusal | None:
         """Quotas are checked first, so that a client with none left doesn't wait.
 
@@ -122,7 +127,7 @@ class Ticket(Admission):
         self._demand = demand
         try:
             if self.route.quotas:
-                await self._check_account()
+                await self._check_account(transport.scope)
             if self.route.enforced:
                 seats = self._seats() if seated else []
                 await self._take_room(transport, seats, self.verdict.cost, demand)
@@ -171,10 +176,10 @@ class Ticket(Admission):
 
     # Quotas
 
-    async def _check_account(self) -> None:
+    async def _check_account(self, scope: Scope) -> None:
         # An app may cancel its wait for a WebSocket's message, and then ask for it again.
         if self._opening is None or not self._opening.reservation.is_being_taken:
-            self._opening = Account(self.gate, self.route, self.lease.client, self.verdict)
+            self._opening = Account(self, self.verdict, scope)
             await self._opening.reservation.check()
 
     async def _open_account(self, account: Account) -> None:
@@ -184,10 +189,9 @@ class Ticket(Admission):
         self.account = account
         self._opening = None
 
-    async def check_quotas(self, size: int) -> None:
+    async def check_quotas(self, size: int, scope: Scope) -> None:
         """Raises LimitExceeded if a body of this size wouldn't fit."""
-        amounts = {"requests": 1, "bytes": size}
-        await Reservation(self.gate.counts, self.route.quotas, self.lease.client, amounts).check()
+        await Account(self, Verdict(size=size), scope).reservation.check()
 
     # Going out
 

@@ -56,8 +56,10 @@ class _Incoming:
     _intake: Intake | None = None
     _is_reported = False
 
-    def __init__(self, ticket: Ticket, message: Message) -> None:
-        self._ticket, self._message = ticket, message
+    def __init__(self, ticket: Ticket, scope: Scope, message: Message) -> None:
+        self._ticket = ticket
+        self.scope = scope
+        self._message = message
         self._key = "bytes" if message.get("text") is None else "text"
         plan, data = ticket.route.plan, self._data()
         self._verdict = glance(plan, data, () if ticket.gate.has_metrics else None)
@@ -80,12 +82,12 @@ class _Incoming:
         self._intake.feed(data, last=True)
         return self._intake
 
-    async def admit(self, scope: Scope) -> Message | Refusal:
+    async def admit(self) -> Message | Refusal:
         ticket = self._ticket
         if not self._is_reported:
             ticket.release()  # An attempt that was cancelled may have taken the cost.
             await ticket.admit_on_a_socket(await self._judge(), self, is_handshake=False)
-            ticket.report(scope)
+            ticket.report(self.scope)
             self._is_reported = True
         if ticket.route.enforced and ticket.verdict.refusal is None and self._intake is not None:
             await self._restore()
@@ -129,11 +131,11 @@ class _Socket:
     _must_yield = False
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-        self._ticket, self._scope, self._turns = ticket, scope, Turns()
+        self._ticket, self.scope, self._turns = ticket, scope, Turns()
         self._server_receive, self._server_send = receive, send
 
     async def handshake(self) -> Verdict:
-        plan, query = self._ticket.route.plan, self._scope.get("query_string", b"")
+        plan, query = self._ticket.route.plan, self.scope.get("query_string", b"")
         if plan.query is None:
             return NO_BODY
         await (
@@ -162,7 +164,7 @@ class _Socket:
             if self.pending is None and (other := await self._receive_next()) is not None:
                 return other
             if self.pending is not None:
-                outcome, self.pending = await self.pending.admit(self._scope), None
+                outcome, self.pending = await self.pending.admit(), None
                 self._must_yield = self._turns.is_over()
                 if not isinstance(outcome, Refusal):
                     return outcome
@@ -179,14 +181,14 @@ class _Socket:
         if message["type"] != "websocket.receive":
             return message
         self._turns.start()
-        self._ticket.lease.waited, self.pending = 0, _Incoming(self._ticket, message)
+        self._ticket.lease.waited, self.pending = 0, _Incoming(self._ticket, self.scope, message)
         return None
 
     async def deny(self, refusal: Refusal) -> None:
         """Refuse the handshake: with an HTTP answer, where the server can send one."""
         if self._connect is None:
             await self._server_receive()
-        if "websocket.http.response" not in (self._scope.get("extensions") or {}):
+        if "websocket.http.response" not in (self.scope.get("extensions") or {}):
             return await self._close(refusal)
         status, headers, body = self._ticket.reply(refusal)
         await self.send(

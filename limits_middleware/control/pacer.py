@@ -9,6 +9,7 @@ That changes where requests wait, and little else. Their order and any refusal s
 """
 
 import math
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -69,6 +70,9 @@ class Pacer:
         self._costs: dict[Lane, _Cost] = {}
         self._paced: set[Lane] = set()
         self._answers_before: dict[Lane, int] = {}
+        self._thread_time_before = 0.0
+        self._cost_in_a_thread = 0.0
+        """A ``def`` handler that computes takes the interpreter's lock from the loop."""
 
     def check(self, now: float) -> None:
         """Call it from a request, several times in a tick."""
@@ -76,7 +80,7 @@ class Pacer:
         if self._count is None or self._count.loop != loop:  # A loop may have ended in mid-count.
             if now >= self._count_at:
                 self._count = _Count(loop, now)
-                self._answers_before = {lane: lane.answers for lane in [*self._lanes]}
+                self._start_measuring()
                 loop.call_soon(partial(self._count_turn, self._count))
         elif self._paced:
             self._pace(self._costly(now))
@@ -85,14 +89,24 @@ class Pacer:
 
     def _begin(self, count: _Count, now: float) -> None:
         lanes = self._costly(now)
-        answers = sum(lane.answers - self._answers_before.get(lane, 0) for lane in lanes)
+        answers = self._answers_of(lanes)
+        in_threads = self._answers_of([lane for lane in [*self._lanes] if lane.within is not None])
+        thread_time = _time_in_other_threads() - self._thread_time_before
+        self._cost_in_a_thread = thread_time / in_threads if in_threads else 0
         if answers * WORTH_PACING < now - count.since:  # Else they are too many to be costly.
             self._pace(lanes)
             if answers and not self._paced:
                 self._report(lanes)
         count.since = now
         count.turns = 0
-        self._answers_before = {lane: lane.answers for lane in lanes}
+        self._start_measuring()
+
+    def _start_measuring(self) -> None:
+        self._answers_before = {lane: lane.answers for lane in [*self._lanes]}
+        self._thread_time_before = _time_in_other_threads()
+
+    def _answers_of(self, lanes: list[Lane]) -> int:
+        return sum(lane.answers - self._answers_before.get(lane, 0) for lane in lanes)
 
     def _costly(self, now: float) -> list[Lane]:
         """A request can't take more of the loop than it takes in all."""
@@ -139,6 +153,8 @@ class Pacer:
         for lane in count.batch.keys() & self._costs.keys():
             cost = self._costs[lane]
             cost.seconds = each if cost.measured_at < 0 else max(each, cost.seconds / CLEAR_CHANGE)
+            if lane.within is not None:
+                cost.seconds = max(cost.seconds, min(self._cost_in_a_thread, lane.usual))
             cost.measured_at = now
         count.since = now
 
@@ -169,3 +185,7 @@ class Pacer:
     def _ready(self, lane: Lane) -> int:
         """How many of a lane's requests wait only for us."""
         return int(max(min(self._capacity.waiting_for(lane), lane.free()), 0))
+
+
+def _time_in_other_threads() -> float:
+    return time.process_time() - time.thread_time()

@@ -26,7 +26,7 @@ from starlette.types import Scope
 from starlette.websockets import WebSocket
 
 from limits_middleware.apps.routes import is_sync
-from limits_middleware.asgi.clients import id_of
+from limits_middleware.asgi.clients import name_of_client
 from limits_middleware.fastapi.parameters import dependants_in
 from limits_middleware.observe.observer import Observer
 from limits_middleware.rules.errors import PolicyError
@@ -138,7 +138,7 @@ class LookupRun:
             finally:
                 scope["app"] = routed_to
         if "client" in results:  # A record may not be readable once its session has closed.
-            results["client"] = id_of(results["client"])
+            results["client"] = name_of_client(results["client"])
         return results
 
     def _is_an_answer(self, error: Exception, routed_to: Any) -> bool:

@@ -47,6 +47,10 @@ def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> di
         name = next((name for name in pool if name in declared), None)
         if name is None and model.inside.keys() - declared.keys():
             continue  # The model allows other keys, and the app may pass them on.
+        if len({*pool}) > 1 and all(
+            declared.get(one) and declared[one].default is None for one in pool
+        ):
+            continue  # It has every field of the pool, and leaves each to the server.
         changed |= {other: replace(fields[other], default=None, pool=None) for other in pool}
         if name is not None:
             field, amount = declared[name], int(resolve(rule.default, "items", names))

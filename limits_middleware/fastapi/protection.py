@@ -108,8 +108,9 @@ class Protection(AppView):
 
     async def send_of_lifespan(self, send: Send, message: Message) -> None:
         if message["type"] == "lifespan.startup.complete":
-            _ = self.guard  # What this raises fails the start-up.
+            await self.guard.gate.follow_lifespan(message)  # A bad Rule fails the start-up here.
         elif "guard" in vars(self):
+            await self.guard.gate.follow_lifespan(message)
             await save_sizes(self.guard.app)
         await send(message)
 
@@ -177,9 +178,11 @@ class Protection(AppView):
         visit.route = route
         visit.handle = handle
         visit.guarded = scope
-        guard: ASGIApp = self.guard if route.lookup is None else self._look_up_and_guard
-        if route.lookup is not None and scope["type"] == "http":
-            guard = self._before_the_lookup(route.lookup, guard, scope)
+        guard: ASGIApp = self.guard
+        if route.lookup is not None and self.guard.gate.needs_client(scope):
+            guard = self._look_up_and_guard
+            if scope["type"] == "http":
+                guard = self._before_the_lookup(route.lookup, guard, scope)
         if "starlette.max_body_size" in scope and "max_body_size" in route.found.limits:
             # We read the body before the route can raise the limit that the app has set.
             from starlette.middleware.body_limit import RequestBodyLimitMiddleware

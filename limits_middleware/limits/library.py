@@ -74,7 +74,7 @@ MAX_RECORDED_PATHS = dropped("MAX_RECORDED_PATHS", 10_000, "items",
 
 # Quotas.
 MAX_QUOTA_COUNTS = dropped("MAX_QUOTA_COUNTS", 100_000, "items",
-    "Counts that a server keeps without a `quota_store`, one for each client and quota.")
+    "Counts in memory, one for each client and quota. A file keeps ten times as many.")
 QUOTA_STORE_TIMEOUT = cut("QUOTA_STORE_TIMEOUT", 50, "milliseconds",
     "One call to the quota store; then the process counts for itself.")
 QUOTA_STORE_PAUSE = setting("QUOTA_STORE_PAUSE", 2, "seconds",

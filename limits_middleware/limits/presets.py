@@ -7,7 +7,7 @@ from limits_middleware.limits.limit import KIB, MIB, UNLIMITED, Limit, clamped, 
 # fmt: off
 
 LLM_MAX_BODY = refused("LLM_MAX_BODY", 32 * MIB, "bytes",
-    "A request to a model, or a batch of them.", "Send less in one request.")
+    "A request to a model.", "Send less in one request.")
 LLM_MAX_MESSAGES = refused("LLM_MAX_MESSAGES", 100_000, "items",
     "Messages, or input items, in one request.", "Shorten the conversation.")
 LLM_MAX_TEXT_BYTES = refused("LLM_MAX_TEXT_BYTES", 10 * MIB, "bytes",
@@ -50,6 +50,18 @@ LLM_MAX_UPLOAD_BYTES = refused("LLM_MAX_UPLOAD_BYTES", 512 * MIB, "bytes",
 LLM_MAX_UPLOAD_BODY = refused("LLM_MAX_UPLOAD_BODY", 513 * MIB, "bytes",
     "The request that carries an upload. It follows LLM_MAX_BODY, if that is changed.",
     "Split or compress the file.")
+LLM_MAX_BATCH_BODY = refused("LLM_MAX_BATCH_BODY", 256 * MIB, "bytes",
+    "A batch of requests. It follows LLM_MAX_BODY, if that is changed.", "Split the batch.")
+LLM_MAX_BATCH_TEXT_BYTES = refused("LLM_MAX_BATCH_TEXT_BYTES", 256 * MIB, "bytes",
+    "All its texts. It follows LLM_MAX_TOTAL_TEXT_BYTES, if that is changed.", "Split the batch.")
+LLM_MAX_BATCH_FILE_BYTES = refused("LLM_MAX_BATCH_FILE_BYTES", 256 * MIB, "bytes",
+    "All its files. It follows LLM_MAX_TOTAL_FILE_BYTES, if that is changed.", "Split the batch.")
+LLM_MAX_BATCH_FILES = refused("LLM_MAX_BATCH_FILES", 500_000, "items",
+    "Its files and links. It follows LLM_MAX_FILES, if that is changed.", "Split the batch.")
+LLM_MAX_BATCH_PIXELS = refused("LLM_MAX_BATCH_PIXELS", 20_000_000_000, "pixels",
+    "All its images. It follows LLM_MAX_TOTAL_PIXELS, if that is changed.", "Split the batch.")
+LLM_MAX_BATCH_VALUES = refused("LLM_MAX_BATCH_VALUES", 1_500_000, "items",
+    "Its models, output limits and files, which each take a closer look.", "Split the batch.")
 
 
 def _following(own: int, other: Limit) -> Callable[[Mapping[str, int]], int]:
@@ -65,4 +77,9 @@ FOLLOWING = {
     "LLM_MAX_THINKING_TOKENS": _below_output,
     "LLM_MAX_UPLOAD_BYTES": _following(LLM_MAX_UPLOAD_BYTES + 0, LLM_MAX_FILE_BYTES),
     "LLM_MAX_UPLOAD_BODY": _following(LLM_MAX_UPLOAD_BODY + 0, LLM_MAX_BODY),
+    "LLM_MAX_BATCH_BODY": _following(LLM_MAX_BATCH_BODY + 0, LLM_MAX_BODY),
+    "LLM_MAX_BATCH_TEXT_BYTES": _following(LLM_MAX_BATCH_TEXT_BYTES + 0, LLM_MAX_TOTAL_TEXT_BYTES),
+    "LLM_MAX_BATCH_FILE_BYTES": _following(LLM_MAX_BATCH_FILE_BYTES + 0, LLM_MAX_TOTAL_FILE_BYTES),
+    "LLM_MAX_BATCH_FILES": _following(LLM_MAX_BATCH_FILES + 0, LLM_MAX_FILES),
+    "LLM_MAX_BATCH_PIXELS": _following(LLM_MAX_BATCH_PIXELS + 0, LLM_MAX_TOTAL_PIXELS),
 }

@@ -3,8 +3,9 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from pathlib import Path
 from traceback import format_tb
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from limits_middleware.observe.usage import label_of
 from limits_middleware.policy.compiled import Route
 from limits_middleware.refusal import Refusal, name_of
 from limits_middleware.rules.amounts import UNLIMITED
+from limits_middleware.rules.quotas import WORDS_FOR_REQUESTS, Quota
 from limits_middleware.scan.json.engine import ENGINE
 from limits_middleware.scan.verdict import Verdict
 
@@ -80,18 +82,22 @@ class Observer:
             self._advised.add(line)
             self.log.write(("advice",), line)
 
-    def settled(self, route: Route, amounts: Mapping[str, int]) -> None:
+    def settled(self, quotas: Iterable[Quota], amounts: Mapping[str, int]) -> None:
         """Say so if a quota is in a unit that nothing counts, since it would never refuse."""
-        for unit in (quota.unit for quota in route.quotas):
+        for quota in quotas:
+            unit = quota.unit
             if unit in amounts:
                 self._unsettled[unit] = -math.inf
-            elif unit not in ("requests", "bytes"):
+            elif unit != "bytes" and unit not in WORDS_FOR_REQUESTS:
                 self._unsettled[unit] = count = self._unsettled.get(unit, 0) + 1
-                if count == _UNSETTLED_ANSWERS:
+                if count == min(quota.amount, _UNSETTLED_ANSWERS):
                     self.advise(
-                        f"a quota is in {unit}, but none of {count} requests has counted any."
+                        f"a quota in {unit} is limiting nothing, since no request has counted any."
                         f' Call scope["limits"].settle({unit}=...), or write "requests".'
                     )
+
+    def counts_are_in(self, file: Path) -> None:
+        self.advise(f"quota counts are kept in {file}. In a container, that needs a volume.")
 
     def memory_is_short(self, detail: str) -> None:
         self.log.write(("memory",), f"memory is short, so requests that need it wait: {detail}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from limits_middleware.dialects import DIALECTS
@@ -52,6 +53,7 @@ class Route:
     is_controlled: bool  # overload control has not been turned off
     owner: str  # the route whose seats it uses
     quotas: tuple[Quota, ...]
+    has_token_quota: bool
     grace: int  # seconds before min_rate applies
     first_wait: float  # seconds that a body may take to begin
 
@@ -71,13 +73,17 @@ class Route:
         return f"{name} (plan {self.settings.plan})" if self.settings.plan else name
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CompiledPolicy:
     routes: tuple[Route, ...]
     default: Route
     router: Router[Route]
     process: ProcessSettings
     limits: LimitTable
+
+    @cached_property
+    def has_preset(self) -> bool:
+        return any(route.settings.optional for route in self.routes)
 
     @property
     def quotas(self) -> list[Quota]:
@@ -134,6 +140,7 @@ def compile_route(
         is_controlled=settings.max_concurrent != UNLIMITED,
         owner=(given.owner or given.name) if given else DEFAULT_ROUTE,
         quotas=quotas,
+        has_token_quota=counts_tokens,
         grace=grace,
         first_wait=float(min(settings.idle_timeout, grace if settings.min_rate else UNLIMITED)),
     )

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -42,8 +43,18 @@ class _StoreUrl(str):
             ) or url.scheme == "unix":
                 return cls(text)
         raise PolicyError(
-            "expected a URL like valkey://:PASSWORD@HOST:6379/0, with the password percent-encoded."
+            "expected a file's path like /data/quotas.sqlite, or a URL like"
+            " valkey://:PASSWORD@HOST:6379/0, with the password percent-encoded."
         )
+
+
+def _store(value: object) -> str:
+    """A URL that has lost its scheme mustn't become a file's name, with its password."""
+    if isinstance(value, os.PathLike):
+        return str(Path(value).expanduser())
+    text = str(value).strip()
+    is_path = re.search(r"^[~.]?\.?/|^[a-z]:\\|\.(sqlite3?|db)$", text, re.IGNORECASE)
+    return _store(Path(text)) if is_path and "://" not in text else _StoreUrl.checked(value)
 
 
 def is_dependency(value: object) -> bool:
@@ -97,7 +108,7 @@ def _checked(key: str, value: object) -> Any:
     if key == "plan" and not (value is None or (isinstance(value, str) and value.isprintable())):
         raise PolicyError(f"expected a name, not {value!r}.")
     if key == "quota_store" and value is not None:
-        return _StoreUrl.checked(value)
+        return _store(value)
     if key == "client":
         if not (found := isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())):
             raise PolicyError(f'expected "address", "header:NAME" or a function, not {value!r}.')

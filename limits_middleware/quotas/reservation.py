@@ -1,139 +1,170 @@
-"""What one request has reserved of its quotas, and what it settles for."""
+"""What one request has been charged and has reserved, and what it settles for."""
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
-from time import monotonic
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.quotas.counts import NO_CEILING, Change, Count, fit, key_for
 from limits_middleware.quotas.keeper import CountKeeper
 from limits_middleware.quotas.store import Question
 from limits_middleware.refusal import LimitExceeded, Refusal, citation, format_amount, name_of
-from limits_middleware.rules.quotas import Quota
+from limits_middleware.rules.quotas import WORDS_FOR_REQUESTS, Quota
 
 EXPOSED = ("RateLimit", "RateLimit-Policy", "Retry-After")
 """The headers that a page on another origin may read."""
 
-_LATENCY = 0.1  # seconds until a store has made a change
+_SOON = 5  # seconds; a running request to a model has often ended by then
 _settling = threading.Lock()  # A handler's thread may settle while its request ends.
 
 
 class Reservation:
-    """``check`` and ``take`` raise LimitExceeded: 429, or 413 for a body that could never fit."""
+    """``check`` and ``take`` raise LimitExceeded: 429, or 413 for a body that could never fit.
+
+    ``tokens`` is an estimate, for a route that counts them. The ``lenient`` quotas refuse nothing.
+    """
 
     _question: Question | None = None
-    _is_in_store = is_closed = False
+    is_closed = False
 
     def __init__(
         self,
         keeper: CountKeeper,
         quotas: Sequence[Quota],
         client: ClientKey,
-        amounts: Mapping[str, int],
+        size: int,
+        tokens: int = 0,
         *,
+        lenient: Collection[Quota] = (),
         dry: bool = False,
     ) -> None:
-        self._keeper, self._changes = keeper, []
+        self._keeper = keeper
+        self._changes: list[Change] = []
+        self._estimates: dict[Quota, int] = {}
         for quota in quotas:
-            amount = amounts.get(quota.unit, 0)
-            if quota.unit == "bytes":
-                ceiling = quota.amount - amount if amount else NO_CEILING
-            else:
-                # An estimate never takes more than the quota. What reserves nothing needs some
-                # left.
-                amount = min(amount, int(quota.amount))
-                ceiling = quota.amount - max(amount, 1)
-            self._changes.append(Change(key_for(quota, client, dry=dry), quota, amount, ceiling))
+            key = key_for(quota, client, dry=dry)
+            if quota in lenient:
+                self._changes.append(Change(key, quota))
+            elif quota.unit == "bytes":
+                ceiling = quota.amount - size if size else NO_CEILING
+                self._changes.append(Change(key, quota, size, ceiling))
+            elif quota.unit == "tokens" and tokens:
+                estimate = self._estimates[quota] = min(tokens, int(quota.amount))
+                used = Change(key, quota, 0, quota.amount - estimate)
+                self._changes += [used, used.reserving(estimate)]
+            else:  # What is charged nothing yet still needs some to be left.
+                amount = int(quota.unit in WORDS_FOR_REQUESTS)
+                self._changes.append(Change(key, quota, amount, quota.amount - 1))
         self._before: list[Count] = []
         """The counts as it found them. It is empty until it has been taken."""
-        self._charged = [change.amount for change in self._changes]
+        self._charged: list[Count] = []
+        """What it has added to each, and the end of the window in which it did."""
         self.settled: dict[str, int] = {}
-        """By unit: what the request really used. Other units keep what was reserved."""
+        """By unit: what the request really used. Other units keep their estimates."""
 
     @property
     def is_being_taken(self) -> bool:
         return self._question is not None
 
     async def check(self) -> None:
-        """Refuse what doesn't fit, and reserve nothing. Only a doubt is taken to the store."""
+        """Refuse what doesn't fit, and take nothing. Only a doubt is taken to the store."""
         if not fit(self._changes, self._keeper.own.read(self._changes)):
             self._judge(await self._keeper.read(self._changes))
 
     async def take(self) -> None:
-        """Reserve all of it, or none. If it is cancelled, it can be repeated."""
-        told = None
-        if (store := self._keeper.store) is not None:
-            question = self._question = self._question or store.ask(self._changes)
-            told = question.answer or await question.wait()
-            self._question = None
-        self._judge(before := self._keeper.own.apply(self._changes, told))
-        self._before, self._is_in_store = before, told is not None
+        """Take all of it, or none. If it is cancelled, it can be repeated."""
+        question = self._question = self._question or self._keeper.ask(self._changes)
+        if question is not None:
+            await question.wait()
+        self._question = None
+        counts = self._keeper.conclude(self._changes, question)
+        self._judge(counts)
+        self._before = counts
+        pairs = zip(self._changes, counts, strict=True)
+        self._charged = [Count(change.amount, count.ends) for change, count in pairs]
+
+    def _due(self, change: Change) -> int:
+        """What the request should now have in one count."""
+        settled = self.settled.get(change.quota.unit)
+        if change.is_reservation:
+            return change.amount if settled is None and not self.is_closed else 0
+        if settled is None and self.is_closed:
+            return self._estimates.get(change.quota, change.amount)
+        return change.amount if settled is None else settled
 
     def write(self) -> None:
         """Bring the counts up to date with ``settled``. It never waits, and any thread may."""
-        changes = []
         with _settling:
-            for index, count in enumerate(self._before if self.settled else ()):
-                (key, quota, *_), charged = self._changes[index], self._charged[index]
-                if more := self.settled.get(quota.unit, charged) - charged:
-                    self._charged[index] += more
-                    if not charged and (not count.used or count.ends <= monotonic()):
-                        # This opens the window, to which a later settlement may give back.
-                        ends = monotonic() + quota.window() + _LATENCY
-                        self._before[index] = count._replace(ends=ends)
-                    changes.append(Change(key, quota, more, ends=count.ends))
-        if changes:
-            self._keeper.own.apply(changes)
-            # A store that never heard of the reservation has nothing to give back.
-            changes = [change for change in changes if self._is_in_store or change.amount > 0]
-        if changes and (store := self._keeper.store) is not None:
-            store.ask(changes, will_wait=False)
+            changes = {}
+            for index, charged in enumerate(self._charged):
+                more = self._due(self._changes[index]) - charged.used
+                if more > 0 or (more < 0 and charged.ends > time.time()):
+                    changes[index] = self._changes[index].by(more)
+            counts = self._keeper.add([*changes.values()]) if changes else []
+            for (index, change), count in zip(changes.items(), counts, strict=True):
+                used, ends = self._charged[index]
+                self._charged[index] = Count(used + change.amount, ends if used else count.ends)
 
     def close(self) -> None:
         self.is_closed = True
-        if (question := self._question) is not None and self._keeper.store is not None:
+        if self._question is not None:  # The request was cancelled while it waited for the store.
+            self._keeper.withdraw(self._question)
             self._question = None
-            self._keeper.store.afterwards(partial(self._give_back, question))
-        elif self.settled:
-            self.write()
-
-    def _give_back(self, question: Question) -> None:
-        """The request was cancelled while the store was reserving for it."""
-        if (told := question.answer) is not None and fit(self._changes, told):
-            self._before, self._is_in_store = self._keeper.own.apply(self._changes, told), True
-            self.settled = {change.quota.unit: 0 for change in self._changes}
+        elif self.settled or self._estimates:
             self.write()
 
     def headers(self) -> list[tuple[str, str]]:
         """For the answer to a request that it admitted."""
-        counts = [
-            Count(count.used + self.settled.get(change.quota.unit, change.amount), count.ends)
-            for change, count in zip(self._changes, self._before, strict=True)
-        ]
-        return _headers(self._changes, counts)
+        pairs = zip(self._changes, self._before, strict=True)
+        counts = [Count(count.used + self._due(change), count.ends) for change, count in pairs]
+        return _headers(dict(_totals(self._changes, counts)))
 
     def _judge(self, counts: Sequence[Count]) -> None:
-        if fit(changes := self._changes, counts):
+        if fit(self._changes, counts):
             return
-        for quota in (change.quota for change in changes if change.ceiling < 0):
+        for quota in (change.quota for change in self._changes if change.ceiling < 0):
             detail = f"The body is larger than the whole quota of {_spelled(quota)}"
             raise _refusal(413, detail, quota)
-        pairs = zip(changes, counts, strict=True)
-        ends, quota = max((n.ends, change.quota) for change, n in pairs if n.used > change.ceiling)
-        wait = _seconds_until(ends)
-        detail = f"The quota of {_spelled(quota)} has no room for this until {wait:,} s from now"
-        raise _refusal(429, detail, quota, ("retry-after", str(wait)), *_headers(changes, counts))
+        used_up = [
+            (count.ends, count.used, change.quota)
+            for change, count in zip(self._changes, counts, strict=True)
+            if count.used > change.ceiling and not change.is_reservation
+        ]
+        if used_up:
+            ends, used, quota = max(used_up)
+            wait = _seconds_until(ends)
+            state = "is used up" if used >= quota.amount else "has too little left for this request"
+            detail = f"The quota of {_spelled(quota)} {state}, and starts again in {_span(wait)}"
+        else:
+            quota = min(self._estimates)
+            wait = _SOON
+            detail = f"Try again soon: your other requests may need the rest of {_spelled(quota)}"
+        headers = _headers(dict(_totals(self._changes, counts)))
+        raise _refusal(429, detail, quota, ("retry-after", str(wait)), *headers)
 
 
-def _headers(changes: Sequence[Change], counts: Sequence[Count]) -> list[tuple[str, str]]:
-    """Those of the IETF's draft on rate limits."""
-    policies, states = [], []
-    for change, (used, ends) in zip(changes, counts, strict=True):
-        name, policy = _described(change.quota)
+def _totals(changes: Sequence[Change], counts: Sequence[Count]) -> Iterator[tuple[Quota, Count]]:
+    """Each quota with its count. One that has a reservation comes again, with that included."""
+    for index, change in enumerate(changes):
+        if change.is_reservation:
+            used, ends = counts[index - 1]
+            yield changes[index - 1].quota, Count(used + counts[index].used, ends)
+        else:
+            yield change.quota, counts[index]
+
+
+def _headers(counts: Mapping[Quota, Count]) -> list[tuple[str, str]]:
+    """Those of the IETF's drafts on rate limits. Draft 10 reads r and t, and draft 12 a and w."""
+    policies = []
+    states = []
+    for quota, count in counts.items():
+        name, policy = _described(quota)
+        left = max(quota.amount - count.used, 0)
+        seconds = _seconds_until(count.ends)
         policies.append(policy)
-        states.append(f"{name};r={max(change.quota.amount - used, 0)};t={_seconds_until(ends)}")
+        states.append(f"{name};r={left};t={seconds};a={left};w={seconds}")
     return [
         ("ratelimit-policy", ", ".join(policies)),
         ("ratelimit", ", ".join(states)),
@@ -142,11 +173,19 @@ def _headers(changes: Sequence[Change], counts: Sequence[Count]) -> list[tuple[s
 
 
 def _seconds_until(ends: float) -> int:
-    return max(math.ceil(ends - monotonic()), 1)
+    return max(math.ceil(ends - time.time()), 1)
+
+
+def _span(seconds: int) -> str:
+    for name, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{math.ceil(seconds / length)} {name}"
+    return "a second" if seconds == 1 else f"{seconds} seconds"
 
 
 def _refusal(status: int, detail: str, quota: Quota, *headers: tuple[str, str]) -> LimitExceeded:
-    amount, unit = quota.amount, f"{quota.unit}/{quota.period}"
+    amount = quota.amount
+    unit = f"{quota.unit}/{quota.period}"
     detail += citation(amount)
     return LimitExceeded(
         Refusal(status, detail, "quota", name_of(amount), int(amount), unit, headers=headers)

@@ -131,7 +131,7 @@ class PolicyArguments(RouteArguments, total=False):
     max_spool: _Cap
     max_drain: _Cap
     spool_dir: str | os.PathLike[str] | EllipsisType | None
-    quota_store: str | EllipsisType | None
+    quota_store: str | os.PathLike[str] | EllipsisType | None
     client: Client | EllipsisType
     client_share: float | str | EllipsisType | None
 
@@ -238,7 +238,7 @@ class ProcessSettings:
     spool_dir: Annotated[str | None, Option()]
     """Where those bodies go, if not to the system's temporary directory."""
     quota_store: Annotated[str | None, Option()]
-    """A Valkey or Redis URL; else the workers of one server share their counts."""
+    """A file's path, or a Valkey or Redis URL; else a file in the user's state folder."""
     client: Annotated[Client, Option(default="address")]
     """Who is asking. It may be ``"header:NAME"``, a function of the scope, or ``Depends(...)``."""
     client_share: Annotated[float, Option("share", 503, default=0.75, overflow="wait", off=1)]

@@ -51,7 +51,7 @@ class Tokens(NamedTuple):
 
     of_text: int = 0
     numbers: Mapping[tuple[object, ...], int] = MappingProxyType({})
-    """The largest for each role, and for each item of a batch."""
+    """The largest for each role, and for each item of a list."""
 
     def all(self, role: str) -> list[int]:
         return [number for key, number in self.numbers.items() if key[0] == role]

@@ -55,9 +55,9 @@ def test_a_client_function_that_raises_is_logged_and_the_address_applies(caplog)
     assert "the client function failed" in caplog.text
 
 
-@pytest.mark.parametrize("client", [lambda scope: {}[scope["user"]], lambda scope: object()])
-def test_an_identity_stays_out_of_the_log_and_an_object_is_none(client, caplog):
-    assert send(Policy(client=client), b"{}", user="sec".upper() + "RET")[0].status == 200
+def test_a_failure_that_quotes_an_identity_is_logged_without_it(caplog):
+    policy = Policy(client=lambda scope: {}[scope["user"]])
+    assert send(policy, b"{}", user="sec".upper() + "RET")[0].status == 200
     assert "the client function failed" in caplog.text
     assert "SECRET" not in caplog.text
 

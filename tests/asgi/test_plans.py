@@ -29,7 +29,8 @@ async def test_each_request_gets_its_plan_under_one_budget(caplog):
         for plan in ("free", "wrong", "unknown"):
             assert (await call(app, b"12", plan=plan)).json["rule"] == "max_body"
         spy.gate.set()
-    assert caplog.text.count("policy_for failed") == 2
+    assert "policy_for failed" in caplog.text
+    assert "and not a Policy" in caplog.text
     with pytest.raises(TypeError, match="policy_for must be a function"):
         LimitsMiddleware(spy, policy_for="pro")
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule
-from tests.support.harness import Spy, call, converse, dumps
+from tests.support.harness import Spy, call, converse, dumps, send
 from tests.support.pictures import PICTURES, data_url, picture, png_claiming
 
 BOMB, LONG, MIB = png_claiming(10_000, 10_000), "x" * 1001, 2**20
@@ -56,7 +56,7 @@ def frames(*images):
         ("/cursor/chat/completions", SAID, TEXT),
         ("/engines/a/b/completions", {"prompt": [LONG]}, TEXT),
         ("/anthropic/v1/messages", SAID, TEXT),
-        ("/v1/messages/batches", {"requests": [{"params": SAID}]}, TEXT),
+        ("/v1/messages/batches", {"requests": [{"params": SAID}]}, "LLM_MAX_BATCH_TEXT_BYTES"),
         ("/v1/chat/completions/batch", {"messages": [SAID["messages"]]}, TEXT),
         ("/invocations", SAID, TEXT),
         ("/score", {"data_2": {"content": [{"image_url": data_url(BOMB)}]}}, "LLM_MAX_PIXELS"),
@@ -86,10 +86,11 @@ async def test_there_is_no_way_round(path, body, limit):
 @pytest.mark.parametrize(
     ("path", "body", "changes"),
     [
-        (CHAT, {}, {"max_completion_tokens": 4096}),
+        (CHAT, {}, {"max_tokens": 4096}),
+        (CHAT, {"model": "gpt-5"}, {"max_completion_tokens": 4096}),
         (CHAT, {"max_tokens": 5}, {}),
         (CHAT, {"max_completion_tokens": None, "max_tokens": 5}, {}),
-        (CHAT, {"max_tokens": None, "max_output_tokens": 5}, {"max_completion_tokens": 4096}),
+        (CHAT, {"max_tokens": None, "max_output_tokens": 5}, {"max_tokens": 4096}),
         (CHAT, {"max_tokens": 5, "extra_body": {"a": 1}}, {}),
         (
             CHAT,
@@ -101,7 +102,7 @@ async def test_there_is_no_way_round(path, body, limit):
             {"max_tokens": 5, "extra_body": {"max_tokens": None}},
             {"extra_body": {"max_tokens": 4096}},
         ),
-        (CHAT, {"max_completion_tokens": 0}, {"max_completion_tokens": 4096}),
+        (CHAT, {"max_completion_tokens": 0}, {"max_tokens": 4096}),
         (CHAT, {"max_tokens": "inf"}, {"max_tokens": 4096}),
         ("/v1/messages/batches", {"requests": [{"params": {"max_tokens": 5}}] * 11_000}, {}),
         ("/v1/completions", {}, {"max_tokens": 4096}),
@@ -125,9 +126,16 @@ async def test_the_output_cap_holds_whatever_the_request_names(path, body, chang
     assert await outcome(path, body) == body | changes
 
 
+def test_a_default_of_the_users_own_goes_into_the_field_that_it_names():
+    preset = Policy.preset("openai", limits={"LLM_MAX_OUTPUT_TOKENS": 9})
+    own = RoutePolicy(preset.routes[0].match, fields={"max_completion_tokens": Rule(default=9)})
+    _, spy = send(preset.merge(Policy([own])), b"{}", request=f"POST {CHAT}")
+    assert json.loads(spy.body) == {"max_completion_tokens": 9}
+
+
 async def test_a_repeated_key_cant_take_the_cap_away():
     seen = await outcome(CHAT, b'{"max_tokens": 5, "max_tokens": null}')
-    assert json.loads(seen)["max_completion_tokens"] == 4096
+    assert json.loads(seen)["max_tokens"] == 4096
 
 
 async def heard_over_a_socket(policy, path, *events):

@@ -119,7 +119,7 @@ def test_every_text_is_in_the_total_and_every_image_measured(name, path, kind):
         if SETTINGS & {at[0], *at[2:4] * (at[0] == "requests")} or at[-1] in LABELS
     }
     found = limits_met(places - files - others, "x" * 99, LLM_MAX_TOTAL_TEXT_BYTES=98)
-    assert [at for at, limit in found if limit != "LLM_MAX_TOTAL_TEXT_BYTES"] == []
+    assert [at for at, limit in found if not str(limit).endswith("_TEXT_BYTES")] == []
     assert [
         at for at, limit in limits_met(files, data_url(BOMB)) if limit != "LLM_MAX_PIXELS"
     ] == []
@@ -268,3 +268,24 @@ def test_the_load_tool_finds_that_a_preset_holds(served, vendor, tmp_path, capsy
     assert main(["load", url, "--policy", str(file), "--duration", "2"]) == 0, (
         capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize(
+    ("count", "content"),
+    [(100_000, "Hello"), (1501, [{"type": "image", "source": {"url": "https://a.test/a.png"}}])],
+)
+def test_the_vendors_largest_batches_pass(count, content):
+    params = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": content}]}
+    body = dumps({"requests": [{"custom_id": "a", "params": params}] * count})
+    policy = Policy.preset("anthropic", limits={"LLM_MAX_OUTPUT_TOKENS": 4096})
+    assert send(policy, body, request="POST /v1/messages/batches")[0].status == 200
+
+
+@pytest.mark.parametrize(
+    "text", ["Image size (px),name\n640,a", "#define max_width 80\n", "Image type: a good image"]
+)
+def test_text_that_begins_like_an_image_is_text(text):
+    for data in (text, b64encode(text.encode() * 50).decode()):
+        source = {"type": "text", "media_type": "text/plain", "data": data}
+        body = dumps({"messages": [{"content": [{"type": "document", "source": source}]}]})
+        assert send(Policy.preset("anthropic"), body, request="POST /v1/messages")[0].status == 200

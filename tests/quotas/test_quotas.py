@@ -52,7 +52,7 @@ def test_requests_are_counted_for_each_client(guard, run):
         assert await statuses(app, b"", [b"1", b"23"]) == [200, 200]
         answer = await call(app, b"4")
         assert (answer.status, answer.json["rule"], answer.json["max"]) == (429, "quota", 2)
-        assert answer.json["detail"].startswith("The quota of 2 requests/minute has no room")
+        assert answer.json["detail"].startswith("The quota of 2 requests/minute is used up, and st")
         assert (
             answer.headers["ratelimit-policy"]
             == '"requests-per-minute";q=2;w=60, "bytes-per-hour";q=1024;qu="content-bytes";w=3600'
@@ -60,7 +60,7 @@ def test_requests_are_counted_for_each_client(guard, run):
         wait = int(answer.headers["retry-after"])
         assert 55 < wait <= 60
         assert answer.headers["ratelimit"].startswith(
-            f'"requests-per-minute";r=0;t={wait}, "bytes-per-hour";r=1021;t=3'
+            f'"requests-per-minute";r=0;t={wait};a=0;w={wait}, "bytes-per-hour";r=1021;t=3'
         )
         assert await statuses(app, b"", **peer(2)) == [200]
 
@@ -198,7 +198,7 @@ async def test_counts_in_process_are_bounded():
         await call(app, client=(str(number), 1))
         app.app.calls.clear()
         if number % 20 == 0:
-            assert await statuses(app, b"") == [429], "a client that keeps coming is not forgotten"
+            assert await statuses(app, b"") == [429], "a crowd erases only itself"
     kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/quotas/*")])
     tracemalloc.stop()
     assert sum(trace.size for trace in kept.traces) < 50_000
@@ -209,6 +209,8 @@ async def test_counts_in_process_are_bounded():
     [
         ("600 requests/minute", 600, "requests/minute"),
         (" 1,000 Requests per Hour ", 1000, "requests/hour"),
+        ("100 per Calendar Day", 100, "requests/calendar day"),
+        ("100/calendar month", 100, "requests/month"),
         ("5/10 s", 5, "requests/10 seconds"),
         ("1.5mb / 24h", 1_500_000, "bytes/day"),
         ("MAX_FACT_BYTES/min", 2**20, "bytes/minute"),
@@ -233,6 +235,7 @@ def test_quotas_as_people_write_them(written, value, unit, tmp_path):
         "5/0 s",
         "5/2 months",
         "5/ms",
+        "5/calendar week",
         "5 requets/hour",
         "NOPE/hour",
         "/hour",
@@ -281,7 +284,9 @@ async def test_keys_expire_and_name_nobody_and_other_routes_never_touch_the_stor
     assert client.info()["connected_clients"] == 1
     await call(app)
     await call(app, headers={"key": "SECRET"})
-    keys = client.keys()
+    [latest_call] = client.keys("*caller*")
+    keys = {*client.keys()} - {latest_call}
+    assert client.ttl(latest_call) > 0
     assert [0 < client.ttl(key) <= 60 for key in keys] == [True, True]
     assert not any(b"127.0.0.1" in key or b"SECRET" in key for key in keys)
     assert (

@@ -144,6 +144,69 @@ async def test_usage_is_read_however_it_comes_and_no_byte_changes(body, headers,
     assert (used, answer.body) == (1234, body)
 
 
+def events(*documents):
+    return [b"data: %b\n\n" % dumps(document) for document in documents]
+
+
+def anthropics(read, written, cached=0):
+    return {"input_tokens": read, "output_tokens": written, "cache_read_input_tokens": cached}
+
+
+WORD = {"choices": [{"delta": {"content": "word"}}]}
+OPENAIS = {"prompt_tokens": 1900, "completion_tokens": 100}
+START = {"type": "message_start", "message": {"usage": anthropics(10_000, 1)}}
+COMPACTED = {"iterations": [anthropics(150_000, 1900), anthropics(2000, 100)]}
+STREAMS = {
+    "only an error": (events({"id": 1, "error": {"message": "no", "code": 500}}), 0),
+    "an error as text": (events({"error": "no"}), 0),
+    "a response that failed": (events({"response": {"error": {"message": "no"}}}), 0),
+    "an error of null": (events({"response": {"error": None}}), READ),
+    "an error after a word": (events(WORD, {"error": {"message": "no"}}), READ + 1),
+    "cached input, told late": (events(START, {"usage": anthropics(100, 50, 9900)}), 10_050),
+    "cached input, told twice": (
+        events({"usage": OPENAIS | {"cache_read_input_tokens": 1800}}),
+        2000,
+    ),
+    "a compaction": (events(START, {"usage": anthropics(2000, 100) | COMPACTED}), 154_000),
+    "in a choice": (events(WORD, {"choices": [{"usage": OPENAIS}]}), 2000),
+    "Groq's": (events(WORD, {"x_groq": {"usage": OPENAIS}}), 2000),
+    "SGLang's": (events({"text": "a", "meta_info": OPENAIS}), 2000),
+    "SGLang's for a batch": (events([{"meta_info": OPENAIS}] * 3), 6000),
+    "llama.cpp's": (events({"timings": {"prompt_n": 9, "cache_n": 90, "predicted_n": 1}}), 100),
+    "in two places": (events({"usage": OPENAIS, "x_groq": {"usage": OPENAIS}}), 2000),
+}
+
+
+@pytest.mark.parametrize(("chunks", "charged"), STREAMS.values(), ids=STREAMS)
+async def test_a_stream_is_charged_what_it_used_once(chunks, charged):
+    assert (await used_after(answering(chunks, EVENTS), {"messages": MESSAGES}))[0] == charged
+
+
+@pytest.mark.parametrize("preset", ["openai", "anthropic"])
+@pytest.mark.parametrize(
+    ("path", "asked", "capped"),
+    [
+        ("/v1/messages", {"max_tokens": 9000}, {"max_tokens": 50}),
+        ("/v1/chat/completions", {"model": "llama3"}, {"max_tokens": 50}),
+        ("/v1/chat/completions", {"max_completion_tokens": 7}, {"max_tokens": 7}),
+        ("/v1/chat/completions", {"model": "gpt-5"}, {"max_completion_tokens": 50}),
+        ("/v1/chat/completions", {"model": "openai/o3", "max_completion_tokens": 7}, {}),
+        ("/v1/generate", {"sampling_params": {}}, {"sampling_params": {"max_new_tokens": 50}}),
+    ],
+)
+async def test_either_preset_caps_and_counts_both_apis(preset, path, asked, capped):
+    async def app(scope, receive, send):
+        got.append(json.loads((await receive())["body"]))
+        await answering([USAGE])(scope, receive, send)
+
+    got = []
+    policy = Policy.preset(preset, quota="9999 tokens/day", limits={"LLM_MAX_OUTPUT_TOKENS": 50})
+    guard = LimitsMiddleware(app, policy)
+    await call(guard, dumps(asked), request=f"POST {path}")
+    assert got == [asked | capped]
+    assert (await guard.usage("127.0.0.1"))[0]["used"] == 1234
+
+
 async def test_an_answer_is_read_in_constant_memory():
     async def discard(message):
         pass

@@ -24,15 +24,27 @@ def routes(name: object, prefix: object, overridden: Collection[str]) -> list[Ro
         raise unknown("preset", name, _NAMES)
     if not isinstance(prefix, str) or "://" in prefix:
         raise PolicyError(f"prefix: expected a path, such as '/api', not {prefix!r}.")
-    shared = dict(_read(name.strip().lower()))
     start = f"/{prefix.strip().strip('/')}" if prefix.strip(" /") else ""
     found = []
-    for table in shared.pop("route"):
-        given = shared | {key: table[key] for key in table.keys() & SETTINGS.keys()}
+    for table, paths in _tables(name.strip().lower()):
+        given = {key: value for key, value in table.items() if key in SETTINGS}
         settings = {k: v for k, v in given.items() if k not in overridden or k == "format"}
-        matches = [f"{table.get('method', 'POST')} {start}{path}" for path in _paths(table)]
+        matches = [f"{table.get('method', 'POST')} {start}{path}" for path in paths]
         found.append(RoutePolicy(matches, fields=_Fields(table).rules, **settings))
     return found
+
+
+def _tables(name: str) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Each route with its paths. Many servers speak both APIs, so the other's follow, under /v1."""
+    seen: set[tuple[str, str]] = set()
+    for vendor in sorted(_NAMES, key=lambda one: one != name):
+        for table in _read(vendor)["route"]:
+            method = table.get("method", "POST")
+            paths = [path for path in _paths(table) if vendor == name or "/v1/" in path]
+            paths = [path for path in paths if (method, path) not in seen]
+            seen.update((method, path) for path in paths)
+            if paths:
+                yield _read(vendor) | table, paths
 
 
 def giving_way(routes: Sequence[RoutePolicy], overridden: Collection[str]) -> Iterator[RoutePolicy]:
@@ -64,8 +76,11 @@ class _Fields:
         self.rules: dict[str, dict[str, Any]] = {}
         self._first: dict[str, str] = {}
         self._add_table(route["fields"], "$")
-        for options in () if route.get("counts_tokens", True) else self.rules.values():
-            options.pop("tokens", None)
+        instead = route.get("limits_instead", {})
+        for options in self.rules.values():
+            options |= {key: instead.get(str(value), value) for key, value in options.items()}
+            if not route.get("counts_tokens", True):
+                options.pop("tokens", None)
 
     def _add_table(self, table: Mapping[str, Any], place: str) -> None:
         for path, given in table.items():

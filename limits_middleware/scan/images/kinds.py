@@ -26,13 +26,14 @@ _KINDS = {
       | DDS\ \x7c\0 | BLP[12][\0\x01] | \x01\xda.[\x01\x02]
       | \x59\xa6\x6a\x95 | \x80\xe8\0\0 | \0{7}\x04 | ....[\x11\x12]\xaf.{8}[\0\x03]\0
       | \xc5\xd0\xd3\xc6 | %!PS | \xd7\xcd\xc6\x9a | SIMPLE\s\s+(?:=|T[\s/]|\Z) | \0.{19}GIMP
-      | /\*\ XPM\ \*/ | \s*\#define\s+\w*_width | Image\ (?:type:.+image|size\ \()
+      | /\*\ XPM\ \*/
     """,
     # Text and sound can start like these, so they need a closer look.
     "icon": rb"\0\0[\x01\x02]\0(?!\0\0)",
     "tga": rb".[\0\x01][\x01-\x03\x09-\x0b].{13}[\x01\x08\x10\x18\x20]",
     "iptc": rb"\x1c[\x01-\x09\xf0].[\0-\x84]",
     "netpbm": rb"P[1-6f]\s",
+    "header": rb"\s*\#define\s+\w*_width | Image\ (?:type:|size\ \()",
 }
 _PATTERN = re.compile(
     b"|".join(b"(?P<%b>%b)" % (kind.encode(), pattern) for kind, pattern in _KINDS.items()),

@@ -15,6 +15,7 @@ _IN_AN_ICON = re.compile(
     rb"\x89PNG|(?:\x0c\0\0\0.{6}|[\x28\x34\x38\x40\x6c\x7c]\0\0\0.{10})[\x01\x04\x08\x10\x18\x20]\0",
     re.DOTALL,
 )
+_LONGEST_TEXT_HEADER = 512  # bytes
 _NUMBER, _LONGEST_NUMBER = b"+0123456789_", 10
 
 
@@ -78,4 +79,13 @@ def netpbm(report: Report) -> Walk:
             digits += 1
 
 
-LOOKALIKES = {"iptc": iptc, "tga": tga, "icon": icon, "netpbm": netpbm}
+def text_header(report: Report) -> Walk:
+    """XBM begins like C, and IM like a table. A real one soon has a line that the others lack."""
+    seen = b""
+    while len(seen) < _LONGEST_TEXT_HEADER:
+        seen += yield 0, 1
+        if seen.endswith((b"_bits[]", b"Image size (x*y):")):
+            raise Unclear
+
+
+LOOKALIKES = {"iptc": iptc, "tga": tga, "icon": icon, "netpbm": netpbm, "header": text_header}

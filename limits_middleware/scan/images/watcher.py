@@ -71,6 +71,8 @@ class Watcher:
             self._has_frames = base64_text.has_frames(text[:length])
             if self._has_frames or (length and self._media.any_data_url):
                 self._only_images = self._has_frames
+            if not (self._only_images or text[:5].lower() == b"data:"):
+                return text  # It may be a document's own text, so it is an image only as base64.
             if kind_of(text[:HEAD_BYTES]) == "netpbm":  # This kind can be plain text.
                 self._begin_image(as_text=False)
                 self._is_text = False

@@ -128,7 +128,7 @@ class Document:
             elif (
                 self._defaults and nodes[index].defaults and self._span(offset - 1, offset) == b"}"
             ):
-                self._put_in(*self._defaults.close(), offset - 1)
+                self._put_in(*self._defaults.close(self._findings.lane), offset - 1)
             self._clampable_at = self._watcher = None
         elif kind == MALFORMED:
             raise not_json(offset + len(self._bom.found), cut_short=offset == end)

@@ -6,6 +6,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from limits_middleware.quotas.usage import (
+    ERRORS,
+    ONLY_COUNTED,
+    ROLES,
+    final_total,
+    read_and_written,
+)
 from limits_middleware.refusal import LimitExceeded
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import ROUTE_SETTINGS, RouteSettings
@@ -22,28 +29,6 @@ from limits_middleware.scan.verdict import Findings, Tokens
 
 _EVENTS = BodyHeaders(types=(b"text/event-stream",))
 
-_TEXT_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls[*].function.arguments")
-_TEXTS = (
-    *(f"choices[*].{part}.{key}" for part in ("delta", "message") for key in _TEXT_KEYS),
-    *("choices[*].text", "output[*].content[*].text", "content[*].text"),
-    *("delta", "delta.text", "delta.thinking", "delta.partial_json"),
-)
-_NUMBERS = {
-    "total_tokens": "total",
-    "prompt_tokens": "read",
-    "input_tokens": "read",
-    "cache_creation_input_tokens": "cached",
-    "cache_read_input_tokens": "from cache",
-    "completion_tokens": "written",
-    "output_tokens": "written",
-}
-_ROLES = {
-    **dict.fromkeys(_TEXTS, "sent"),
-    **{f"{at}.{key}": role for at in ("usage", "response.usage") for key, role in _NUMBERS.items()},
-    # Anthropic's stream begins with this, before anything has been written.
-    **{f"message.usage.{key}": role for key, role in _NUMBERS.items() if role != "written"},
-    **dict.fromkeys(("input_tokens", "count"), "only counted"),
-}
 _LINE_END = re.compile(rb"[\r\n]")
 _DATA = b"data:"
 _MAX_NUMBER_CHARS, _MAX_DEPTH = 1000, 1000
@@ -63,7 +48,7 @@ class Meter:
 
     _answer: Inspection | None = None
     _steps: Iterator[Step] = iter(())
-    _is_stream = _is_socket = False
+    _is_stream = _is_socket = _has_failed = False
     _reported = 0
     """On a WebSocket: the tokens of the answers that have ended."""
 
@@ -74,7 +59,7 @@ class Meter:
         is_events = headers.media_type == _EVENTS.media_type
         self._answer = Inspection(_plan(is_events), headers._replace(length=0))
         self._is_stream = is_events or failed
-        self.text *= not failed
+        self._has_failed = failed
 
     def add(self, data: bytes) -> None:
         if self._answer is not None:
@@ -91,7 +76,7 @@ class Meter:
     def step(self) -> bool:
         if next(self._steps, None) is not None:
             return True
-        if self._is_socket and (total := self._found().most("total")):
+        if self._is_socket and (total := final_total(self._found())):
             self._reported, self._answer, self.text = self._reported + total, None, 0
         return False
 
@@ -111,20 +96,31 @@ class Meter:
         self.text, self._answer = self.text + text, answer
         self._is_socket = self._is_stream = True
 
+    def end(self, *, failed: bool) -> None:
+        """The app has returned, raised, or been cancelled. With no answer, it has read the text."""
+        self._is_stream |= self._answer is None or failed
+        self._has_failed |= failed
+
     def used(self) -> int | None:
         """What the answer says that it used; else an estimate; None if nothing can be said."""
         self._finish()  # The client may have left while a piece was being sent.
-        if self._answer is None:
-            return self._reported + self.text if self._is_socket else None
-        if total := (found := self._found()).most("total"):
-            return total
-        read = sum(map(found.most, ("read", "cached", "from cache")))
-        written = found.most("written") or found.of_text
-        if found.all("only counted"):
+        found = self._found()
+        if total := final_total(found):
+            return self._reported + total
+        if found.all(ONLY_COUNTED):
             return 0
-        if not (read or written or self._is_stream):
-            return None  # Such as a batch, whose work is done later.
+        read, written = read_and_written(found)
+        written = written or found.of_text
+        if not (read or written):
+            if self._has_failed or self._says_error():
+                return self._reported
+            if not self._is_stream:
+                return None  # Such as a batch, whose work is done later.
         return self._reported + (read or self.text) + written
+
+    def _says_error(self) -> bool:
+        caps = self._answer.verdict().usage(UNLIMITED) if self._answer else ()
+        return any(cap.rule == "max_count" for cap, _ in caps)
 
     def _finish(self) -> None:
         while self.step():
@@ -143,9 +139,11 @@ def _plan(of_events: bool) -> Plan:
         RouteSettings(**given), max_number_chars=_MAX_NUMBER_CHARS, max_depth=_MAX_DEPTH
     )
     table, rule = Table(settings), Rule(any_shape=True)
-    table.add_rules(
-        None, [BoundRule(path, parse_path(path), {}, rule, role) for path, role in _ROLES.items()]
-    )
+    rules = [BoundRule(path, parse_path(path), {}, rule, role) for path, role in ROLES.items()]
+    # These are counted against a cap that is never reached, which shows that they are there.
+    counted = {"max_count": UNLIMITED - 1}
+    rules += [BoundRule(path, parse_path(path), counted, rule) for path in ERRORS]
+    table.add_rules(None, rules)
     format = replace(json.FORMAT, reader=_Events) if of_events else json.FORMAT
     return Plan(settings, format, table, Table(), None, UNLIMITED)
 

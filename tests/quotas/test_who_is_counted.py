@@ -1,0 +1,96 @@
+"""Which client a request is counted for, and which requests a policy-wide quota leaves alone."""
+
+from types import SimpleNamespace
+
+import pytest
+from fastapi import Depends, FastAPI, Header, Request
+from fastapi.testclient import TestClient
+from starlette.authentication import UnauthenticatedUser
+
+from limits_middleware import Policy, RoutePolicy, protect
+
+
+def client_of(policy, *paths):
+    app = protect(FastAPI(), policy)
+    for path in paths or ["/"]:
+        app.get(path)(lambda: "ok")
+    return TestClient(app, raise_server_exceptions=False)
+
+
+class ObjectId:
+    def __init__(self, text):
+        self.text = text
+
+    def __str__(self):
+        return self.text
+
+
+@pytest.mark.parametrize("as_dependency", [True, False])
+@pytest.mark.parametrize(
+    "user",
+    [
+        lambda name: SimpleNamespace(username=name),
+        lambda name: SimpleNamespace(id=None, email=name),
+        lambda name: SimpleNamespace(id=ObjectId(name)),
+        lambda name: {"sub": name, "email": "shared"},
+    ],
+)
+def test_a_user_is_named_by_the_first_field_that_it_has(user, as_dependency):
+    async def dependency(name: str = Header()):
+        return user(name)
+
+    def function(scope):
+        return user(Request(scope).headers["name"])
+
+    http = client_of(
+        Policy(quota="1/day", client=Depends(dependency) if as_dependency else function)
+    )
+    names = ["ann", "ann", "bob"]
+    assert [http.get("/", headers={"name": name}).status_code for name in names] == [200, 429, 200]
+
+
+@pytest.mark.parametrize("user", [object(), {"name": "ann"}, SimpleNamespace(id=object())])
+def test_one_that_cannot_be_named_is_an_error_and_never_the_address(user):
+    app = client_of(Policy(quota="1/day", client=Depends(lambda: user))).app
+    for _ in range(2):
+        with pytest.raises(TypeError, match="no id, username, sub or email"):
+            TestClient(app).get("/")
+
+
+def test_a_user_who_has_not_logged_in_is_an_address():
+    http = client_of(Policy(quota="1/day", client=lambda scope: UnauthenticatedUser()))
+    assert [http.get("/").status_code for _ in range(2)] == [200, 429]
+
+
+@pytest.mark.parametrize("as_dependency", [True, False])
+def test_a_probe_uses_no_policy_wide_quota_and_runs_no_lookup(as_dependency):
+    def lookup():
+        lookups.append(None)
+        return "ann"
+
+    lookups = []
+    client = Depends(lookup) if as_dependency else lambda scope: lookup()
+    policy = Policy([RoutePolicy("GET /ping", quota="1/day")], quota="1/day", client=client)
+    http = client_of(policy, "/", "/healthz", "/ping")
+    assert [http.get("/healthz").status_code for _ in range(3)] == [200] * 3
+    assert lookups == []
+    paths = ["/", "/", "/healthz", "/ping", "/ping"]
+    assert [http.get(path).status_code for path in paths] == [200, 429, 200, 200, 429]
+    assert len(lookups) == 4
+
+
+def test_under_a_preset_tokens_hold_back_only_the_routes_that_use_them():
+    http = client_of(Policy.preset("openai", quota="100 tokens/month"), "/items")
+
+    @http.app.post("/v1/chat/completions")
+    def chat():
+        return {"usage": {"total_tokens": 20}}
+
+    @http.app.post("/summary")
+    def summarize(request: Request):
+        request.scope["limits"].settle(tokens=80)
+
+    assert http.post("/v1/chat/completions/", json={"max_tokens": 50}).status_code == 200
+    assert [http.post("/summary").status_code for _ in range(2)] == [200, 429]
+    assert http.post("/v1/chat/completions", json={}).status_code == 429
+    assert http.get("/items").status_code == 200
