@@ -5,7 +5,7 @@ from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.handler import limit_exceeded_handler
 from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.batches import Batch, aread_batches, read_batches
-from limits_middleware.fastapi.protect import protect
+from limits_middleware.fastapi.protect import guard_of, protect
 from limits_middleware.limits import Limit
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.route import RoutePolicy
@@ -14,6 +14,8 @@ from limits_middleware.refusal import LimitExceeded, Refusal
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.rule import Rule
 from limits_middleware.scan.json.engine import ENGINE
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ENGINE",
@@ -29,6 +31,7 @@ __all__ = [
     "Rule",
     "annotate_openapi",
     "aread_batches",
+    "guard_of",
     "limit_exceeded_handler",
     "limits",
     "protect",

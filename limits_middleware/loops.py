@@ -76,6 +76,16 @@ def start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         task.add_done_callback(_tasks.discard)
 
 
+def coroutines_of_tasks() -> list[Any]:
+    """The coroutine of each task on the running loop."""
+    if not isinstance(running_loop(), _TrioLoop):
+        return [task.get_coro() for task in asyncio.all_tasks()]
+    tasks = [import_module("trio").lowlevel.current_root_task()]
+    for task in tasks:
+        tasks += (child for nursery in task.child_nurseries for child in nursery.child_tasks)
+    return [task.coro for task in tasks]
+
+
 class Ticker:
     """Calls ``tick`` on the running loop every so many seconds, until it returns False."""
 

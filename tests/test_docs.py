@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -163,6 +164,30 @@ def assert_prints(example, server, tmp_path):
     assert re.fullmatch(re.escape(expected).replace(r"\.\.\.", ".*"), printed.strip(), re.DOTALL), (
         printed
     )
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="it needs Prometheus's promtool")
+def test_the_alerts_fire(tmp_path):
+    series = {
+        'limits_concurrency_limit{job="a", route="r"}': "9x20",
+        'limits_waiting_requests{job="a"}': "9x20",
+        'limits_decisions_total{job="a", decision="refused", limit="DEFAULT_BUDGET"}': "0+99x20",
+        'limits_memory_in_use_bytes{job="a"}': "99x20",
+        'limits_max_memory_bytes{job="a"}': "100x20",
+        'limits_quota_store_down{job="a"}': "1x20",
+    }
+    [(_, rules)] = blocks("yaml")
+    firing = {"expr": 'count(ALERTS{alertstate="firing"})', "eval_time": "20m"}
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [firing | {"exp_samples": [{"value": rules.count("- alert:")}]}],
+    }
+    (tmp_path / "rules.yml").write_text(rules)
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path, check=True)
+    observing = (ROOT / "docs" / "observing.md").read_text()
+    assert all(name in observing for name in re.findall(r"limits_\w+", rules))
 
 
 def test_links_lead_somewhere():

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from limits_middleware.asgi.account import Account
+from limits_middleware.asgi.clients import shown_address
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.policy.compiled import Route
@@ -23,6 +24,7 @@ class Admission:
     verdict: Verdict
     lease: Lease
     gate: Gate
+    _client_name: str
     account: Account | None = None
     policy: Policy
     """The policy that it came in under."""
@@ -31,6 +33,11 @@ class Admission:
     def guard(self) -> Any:
         """The LimitsMiddleware that let it in."""
         return self.gate.guard
+
+    @property
+    def client(self) -> str:
+        """Who it is from: an address, a tenant, or a short digest of a header's value."""
+        return self._client_name or shown_address(self.lease.client)
 
     @property
     def plan(self) -> str | None:

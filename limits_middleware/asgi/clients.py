@@ -1,10 +1,12 @@
-"""Who is asking. A client's key is used for counting, and is never logged or shown."""
+"""Who is asking. A client's key is for counting, and its name is for people."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from ipaddress import ip_address
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
 from uuid import UUID
 
 from starlette.types import Scope
@@ -13,6 +15,10 @@ from limits_middleware.capacity.pool import ClientKey
 
 _Name = str | bytes | int | UUID | None
 _NAMING_FIELDS = ("id", "username", "sub", "email")
+_PUBLIC_HEADERS = (b"host", b"origin", b"referer")  # These may well have a tenant's name in them.
+_SHORTEST_SECRET = 8  # bytes; a shorter name could be part of a header by chance
+_LONGEST_SHOWN = 100  # bytes
+_SHOWN_DIGITS = 8
 _NETWORK_BYTES = 8  # One IPv6 subscriber has a whole /64.
 _TEREDO, _SIX_TO_FOUR = b"\x20\x01\0\0", b"\x20\x02"
 _ENDING_IN_IPV4 = (
@@ -20,6 +26,19 @@ _ENDING_IN_IPV4 = (
     bytes(8) + b"\xff\xff\0\0",  # translated
     b"\0\x64\xff\x9b",  # NAT64
 )
+
+
+class Identity(NamedTuple):
+    key: ClientKey
+    name: str = ""
+    """It is empty for an address."""
+
+
+def identity_of(client: object, scope: Scope) -> Identity:
+    """For what a header or the app calls a client. Raises TypeError if that can't be named."""
+    name = name_of_client(client)
+    key = key_of(name)
+    return Identity(address_of(scope)) if key is None else Identity(key, shown_name(name, scope))
 
 
 def address_of(scope: Scope) -> ClientKey:
@@ -66,6 +85,23 @@ def key_of(client: object) -> ClientKey | None:
     # A digest, so that we keep neither a secret nor text as long as a client likes.
     text = name if isinstance(name, bytes) else str(name).encode("utf-8", "surrogatepass")
     return blake2b(text, digest_size=16).digest()
+
+
+def shown_name(name: _Name, scope: Scope) -> str:
+    """The name as it is. But one that the request itself carries may be a key or a token."""
+    text = name if isinstance(name, bytes) else str(name).encode("utf-8", "surrogatepass")
+    values = [value for key, value in scope["headers"] if key.lower() not in _PUBLIC_HEADERS]
+    values.append(unquote_to_bytes(scope.get("query_string", b"")))
+    is_long = len(text) >= _SHORTEST_SECRET
+    if len(text) > _LONGEST_SHOWN or text in values or (is_long and text in b"\n".join(values)):
+        return f"#{blake2b(text, digest_size=16).hexdigest()[:_SHOWN_DIGITS]}"
+    return text.decode("utf-8", "replace")
+
+
+def shown_address(key: ClientKey) -> str:
+    if isinstance(key, bytes):
+        return f"{inet_ntop(AF_INET6, key.ljust(16, bytes(1)))}/{8 * _NETWORK_BYTES}"
+    return str(key or "")[:_LONGEST_SHOWN]
 
 
 def header_of(scope: Scope, name: bytes) -> bytes | None:

@@ -70,14 +70,14 @@ class Gate:
         route = self.view.find_route(self.policy, scope)
         return any(quota.owner for quota in route.quotas)
 
-    async def identify(self, scope: Scope) -> tuple[Policy, ClientKey]:
-        """The request's plan, and who it is from."""
+    async def identify(self, scope: Scope) -> tuple[Policy, ClientKey, str]:
+        """The request's plan, and its client's key and name."""
         if self.hooks is None or not self.needs_client(scope):
-            return self.policy, address_of(scope)
+            return self.policy, address_of(scope), ""
         plan, client = await self.hooks.ask(scope)
         if plan is not None and self.plans is not None:
             self.plans.add(plan)
-        return plan or self.policy, client
+        return plan or self.policy, client.key, client.name
 
     def look_for_proxy(self, scope: Scope, client: ClientKey) -> None:
         if client == address_of(scope) and is_behind_untrusted_proxy(scope):

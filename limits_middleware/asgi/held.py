@@ -19,7 +19,7 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
     body = HeldBody(ticket, scope, receive)
     try:
         refusal = await ticket.admit(await body.read(), body)
-        if refusal is not None or ticket.gate.has_metrics:
+        if refusal is not None or ticket.gate.has_metrics or ticket.lease.waited:
             ticket.report(scope)
         if refusal is not None:
             await body.refuse(refusal, send)

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.types import Scope
 
-from limits_middleware.asgi.clients import address_of, header_of, key_of
+from limits_middleware.asgi.clients import Identity, address_of, header_of, identity_of, key_of
 from limits_middleware.asgi.view import AppView
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.observe.observer import Observer
@@ -33,10 +33,10 @@ class Hooks:
         is_header = isinstance(client, str) and client != "address"
         self._header = client.removeprefix("header:").encode() if is_header else None
 
-    async def ask(self, scope: Scope) -> tuple[Policy | None, ClientKey]:
+    async def ask(self, scope: Scope) -> tuple[Policy | None, Identity]:
         answers = self._view.answers(scope)
         if self._header is not None and not (self._functions or self._dependencies):
-            return None, key_of(header_of(scope, self._header)) or address_of(scope)
+            return None, identity_of(header_of(scope, self._header), scope)
         if self._header is not None:
             answers["client"] = header_of(scope, self._header)
         for name, function in self._functions.items():
@@ -49,7 +49,7 @@ class Hooks:
         if not isinstance(plan, Policy | None):
             self._observer.advise(f"policy_for gave a {type(plan).__name__}, and not a Policy.")
             plan = None
-        return plan, key_of(answers.get("client")) or address_of(scope)
+        return plan, identity_of(answers.get("client"), scope)
 
     def look_again(self, scope: Scope, client: ClientKey) -> None:
         """Once the app has run: say so if it knew a client that we could only count by address."""

@@ -18,6 +18,7 @@ from limits_middleware.asgi.held import hold
 from limits_middleware.asgi.listener import ClientLeft
 from limits_middleware.asgi.streamed import stream
 from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.asgi.view import AppView
 from limits_middleware.asgi.websocket import converse
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.learn.recording import Recording
@@ -111,7 +112,8 @@ class LimitsMiddleware:
                 warnings.warn(f"{key} keeps its first value until a restart.", stacklevel=2)
 
     def _checked(self, policy: Policy) -> Policy:
-        for warning in mismatches(self.app, policy.compiled):
+        has_started = not isinstance(self.app, AppView) or self.app.has_started
+        for warning in mismatches(self.app, policy.compiled) if has_started else ():
             warnings.warn(warning, stacklevel=3)
         return policy
 

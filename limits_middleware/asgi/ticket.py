@@ -18,6 +18,7 @@ from limits_middleware.control.demand import Demand
 from limits_middleware.control.lane import WATCHING, Lane, Request
 from limits_middleware.dialects import DIALECTS
 from limits_middleware.dialects.dialect import Reply, own_reply
+from limits_middleware.observe import spans
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
@@ -49,8 +50,11 @@ class Ticket(Admission):
     _opening: Account | None = None
     """It becomes the ``account`` once its reservation has been taken."""
 
-    def __init__(self, gate: Gate, scope: Scope, policy: Policy, client: ClientKey) -> None:
+    def __init__(
+        self, gate: Gate, scope: Scope, policy: Policy, client: ClientKey, name: str = ""
+    ) -> None:
         self.gate = gate
+        self._client_name = name
         self.policy = policy
         self.route = route = gate.view.find_route(policy, scope)
         self.verdict = NO_BODY
@@ -132,6 +136,9 @@ class Ticket(Admission):
                 seats = self._seats() if seated else []
                 await self._take_room(transport, seats, self.verdict.cost, demand)
             elif demand is not None:
+                memory = self.gate.control.memory
+                if memory is not None and memory.would_hold(demand):
+                    self.gate.observer.count(self.route.name, "would_wait", "max_memory")
                 self.lease.try_take(demand, 1, force=True)
             if self._opening is not None:
                 await self._open_account(self._opening)
@@ -261,6 +268,7 @@ class Ticket(Admission):
         refusal = self.verdict.refusal
         route = self.route
         gate = self.gate
+        spans.describe(refusal, self.lease.waited)
         if refusal is not None:
             if refusal.status in (429, 503):
                 gate.look_for_proxy(scope, self.lease.client)

@@ -16,6 +16,8 @@ class AppView:
 
     runs_dependencies = False
     """Whether it has ``answers``."""
+    has_started = True
+    """Whether the app has all the routes that it will start with."""
     is_silent = False
     """Whether the guard is to log nothing, as for an app of our own."""
 

@@ -28,8 +28,9 @@ class Capacity:
         self.clock = clock or monotonic
         self.lock = threading.Lock()
         self.queues: dict[Pool, FairQueue] = {}
-        self.waiting = 0
-        """Requests. One may be in several queues."""
+        self.waiting: set[Callable[[], object]] = set()
+        """For each request that waits, in one queue or several: what wakes it."""
+        self.is_closed = False
         self.on_change: Callable[[], None] | None = None
         self.budget = Cap("budget", settings.budget)
         budget, share = int(settings.budget), settings.client_share
@@ -67,6 +68,13 @@ class Capacity:
             return {self.main: cost}
         pools = [self.reserve, self.main] if cost <= self.main.size else [self.reserve]
         return dict.fromkeys(pools if cost else (), cost)
+
+    def close(self) -> None:
+        """The server is stopping, so from now on a request that can't go in is refused at once."""
+        with self.lock:
+            self.is_closed = True
+            for wake in self.waiting:
+                wake()
 
     def waiting_for(self, pool: Pool) -> int:
         queue = self.queues.get(pool)

@@ -122,12 +122,15 @@ class Lease:
                 self.held[queue.pool] = self.held.get(queue.pool, 0) + wanted[queue.pool]
             granted.append(queue)
             leave()
-            loop.call_soon_threadsafe(wake)
+            wake()
 
         def wake() -> None:
+            loop.call_soon_threadsafe(stop_waiting)
+
+        def stop_waiting() -> None:
             waiting.cancel()  # By now it may be another scope than at the grant.
 
-        waiting = anyio.move_on_after(patience)
+        waiting = anyio.move_on_after(0 if capacity.is_closed else patience)
         with capacity.lock:
             for pool, amount in wanted.items():
                 queue = capacity.queues[pool] = capacity.queues.get(pool) or FairQueue(pool, since)
@@ -139,20 +142,20 @@ class Lease:
             capacity.changed(self.client)
             if granted:
                 return granted[0]
-            capacity.waiting += 1
+            capacity.waiting.add(wake)
         try:
             while True:
                 with waiting:
                     if transport is not None and patience > 0:
                         await transport.watch()
                     await anyio.sleep_forever()
-                if granted or may_refuse():
+                if granted or may_refuse() or capacity.is_closed:
                     break
                 waiting = anyio.move_on_after(patience := _JUDGED_EVERY)
         finally:
             self.waited += capacity.clock() - since
             with capacity.lock:
-                capacity.waiting -= 1
+                capacity.waiting.remove(wake)
                 leave()
                 capacity.changed(self.client)
         if not granted:

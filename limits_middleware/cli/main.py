@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeAlias
 
+from limits_middleware import __version__
 from limits_middleware.cli.common import USAGE, UsageError, require_extra
 from limits_middleware.rules.amounts import parse_amount
 from limits_middleware.rules.errors import PolicyError
@@ -50,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0 admitted or done; 1 refused, or an audit or a load test failed;"
         " 2 a usage or policy error, or a load test that proved nothing.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, example: str) -> Add:
@@ -69,8 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_header(add, "Content-Encoding: gzip")
     _add_json(add)
 
-    add = command("inventory", "list each limit in force", "limits.toml")
-    _add_policy(add)
+    add = command("inventory", "list each limit in force", "main:app")
+    add("policy", metavar="POLICY", help="a TOML file, or module:app for a guarded app")
     add("--all", action="store_true", help="also list the named limits that no route uses")
     _add_json(add)
 

@@ -10,6 +10,7 @@ Both work on lanes. A lane is one of the app's routes, or one MCP tool or model 
     pacer.py      takes a saturated event loop's backlog into our queues
     memory.py     measures memory, and lets a request in when its need fits
     demand.py     what one lane's requests have been seen to need
+    shutdown.py   notices that the server has been told to stop
     gauge.py      reads how much memory is in use
     constants.py  every tuned number, with its reason
     control.py    holds these together, and gives them the time

@@ -28,6 +28,8 @@ CALM = 5.0
 """A limit ends once nobody has waited for this long."""
 NEW_USUAL_AFTER = 30.0
 """A lane that has been slower for this long, and is getting no worse, has a new usual time."""
+STOPPING_GRACE = 1.0
+"""Once the server has been told to stop, those who wait have this long to get their turn."""
 
 # A saturated event loop.
 

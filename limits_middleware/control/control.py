@@ -4,7 +4,15 @@ import math
 from typing import Protocol
 
 from limits_middleware.capacity.capacity import Capacity
-from limits_middleware.control.constants import CALM, MEMORY_TICK, TICK, TREND
+from limits_middleware.control import shutdown
+from limits_middleware.control.constants import (
+    CALM,
+    MEMORY_TICK,
+    SAMPLE,
+    STOPPING_GRACE,
+    TICK,
+    TREND,
+)
 from limits_middleware.control.gauge import Gauge
 from limits_middleware.control.lane import WATCHING, Lane
 from limits_middleware.control.lanes import Lanes
@@ -23,7 +31,7 @@ class Listener(Protocol):
 
     def limit_ended(self, lane: Lane) -> None: ...
 
-    def memory_is_short(self, detail: str) -> None: ...
+    def memory_is_short(self, detail: str, *, is_enforced: bool) -> None: ...
 
     def memory_is_unreadable(self, error: Exception) -> None: ...
 
@@ -48,6 +56,7 @@ class Control:
         """The first request after this time calls ``check``."""
         self._ticker = Ticker(TICK, self._tick)
         self._ticked_at = -math.inf
+        self._closes_at = math.inf
         self._reported: dict[Lane, float] = {}
         """The lanes that the log calls limited, and when each last was."""
 
@@ -66,6 +75,10 @@ class Control:
         passed = min(now - self._ticked_at, 2 * TICK)  # A pause of the process counts for little.
         self._ticked_at = now
         self.threads.tick()
+        if capacity.waiting and shutdown.is_stopping():
+            self._closes_at = min(self._closes_at, now + STOPPING_GRACE)
+        if now >= self._closes_at:
+            capacity.close()
         if self.memory is not None:  # A lane that took nothing may have begun to.
             self.memory.read(now)
         waiting = {lane: capacity.waiting_for(lane) for lane in [*self.active]}
@@ -78,9 +91,10 @@ class Control:
                 self.active.pop(lane, None)
         with capacity.lock:
             capacity.changed(None)
-        if not self.active:
+        is_in_use = bool(self.active or capacity.waiting)
+        if not is_in_use:
             self.check_at = -math.inf
-        return bool(self.active)
+        return is_in_use
 
     def _follow_queue(self, lane: Lane, now: float) -> None:
         """Our own queue is first come, first served, until that is failing people."""
@@ -92,8 +106,18 @@ class Control:
         if queue is not None and queue.is_newest_first:
             place = "the event loop" if lane.batch < math.inf else "a thread"
             self._tell([lane], f"clients give up while they wait for {place}")
+        elif not lane.is_enforced and self._is_stuck_for_threads(lane, now):
+            self._tell([lane], "every thread is taken, and requests wait too long for one")
         elif lane.state is WATCHING and now - self._reported.get(lane, now) > CALM:
             self._tell([lane], "")
+
+    def _is_stuck_for_threads(self, lane: Lane, now: float) -> bool:
+        """For a dry run, which has no seats. A deadlock gives no answers to judge by."""
+        if lane.within is None or not self.threads.are_all_busy or lane.inside <= 1:
+            return False
+        began = next(iter(lane.late.values() or lane.on_time.values()), now)
+        lost = sum(request.has_left for request in [*lane.late])
+        return lane.state is WATCHING and (now - began > lane.max_wait or lost > SAMPLE / 2)
 
     def _tell_of_the_loop(self, lanes: list[Lane]) -> None:
         self._tell(lanes, "the event loop is saturated")

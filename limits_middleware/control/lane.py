@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from starlette.types import Scope
+
 from limits_middleware.capacity.pool import ClientKey, Pool
 from limits_middleware.capacity.seats import Seats
 from limits_middleware.control.constants import (
@@ -24,6 +26,8 @@ from limits_middleware.rules.table import Cap
 
 class Request(Protocol):
     """What a lane needs of a request."""
+
+    scope: Scope
 
     @property
     def has_left(self) -> bool: ...

@@ -11,7 +11,7 @@ or shown that it takes nothing, a burst goes in by steps, which double while mem
 """
 
 import math
-from collections.abc import Callable
+from typing import Protocol
 
 from limits_middleware import machine
 from limits_middleware.capacity.capacity import Capacity
@@ -28,12 +28,14 @@ from limits_middleware.rules.table import Cap
 _SMALLEST_CLASS = 4 * KIB  # Each class of bodies is four times as wide as the one before.
 
 
+class Report(Protocol):
+    def __call__(self, detail: str, *, is_enforced: bool) -> None: ...
+
+
 class Memory:
     """``report`` gets a line for the log."""
 
-    def __init__(
-        self, capacity: Capacity, lanes: Lanes, gauge: Gauge, report: Callable[[str], None]
-    ) -> None:
+    def __init__(self, capacity: Capacity, lanes: Lanes, gauge: Gauge, report: Report) -> None:
         self._capacity = capacity
         self._lanes = lanes
         self.gauge = gauge
@@ -244,14 +246,24 @@ class Memory:
     def _note_shortage(self, now: float) -> None:
         waited_for = [demand for demand in [*self._active] if demand in self._capacity.queues]
         amounts = [d.amount for d in waited_for if d.amount > max(self._room(), 0)]
-        if not amounts:
-            return
-        self._trim(now)
+        if amounts:
+            self._trim(now)
+            self._tell(max(amounts), now, is_enforced=True)
+
+    def would_hold(self, demand: Demand) -> bool:
+        """For a dry run, whose request is about to go in whatever its need."""
+        is_short = demand.amount > 0 and not self._has_room(demand)
+        if is_short:
+            self._tell(demand.amount, self._capacity.clock(), is_enforced=False)
+        return is_short
+
+    def _tell(self, amount: int, now: float, *, is_enforced: bool) -> None:
         if now - self._short_at > constants.CALM:
-            self._report(
+            detail = (
                 f"{self._in_use / MIB:,.0f} MiB is in use, of a max_memory of"
-                f" {self.cap.amount / MIB:,.0f}, and a request needs {max(amounts) / MIB:,.1f}"
+                f" {self.cap.amount / MIB:,.0f}, and a request needs {amount / MIB:,.1f}"
             )
+            self._report(detail, is_enforced=is_enforced)
         self._short_at = now
 
 

@@ -19,6 +19,7 @@ from limits_middleware.fastapi.routes import VISIT
 from limits_middleware.loops import within
 from limits_middleware.refusal import LimitExceeded, Refusal, past
 from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.verdict import Verdict
 
 _DISCONNECT = {"type": "http.disconnect"}
 
@@ -153,7 +154,9 @@ class Visit:
     async def refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
         ticket, refusal = self._ticket, self.refusal
         assert ticket is not None and refusal is not None
-        ticket.gate.observer.refused(ticket.route, refusal, scope, enforced=True)
+        ticket.verdict = Verdict(refusal=refusal)
+        scope["limits"] = ticket
+        ticket.report(scope)
         if self._is_responding:
             raise ResponseAborted(refusal.detail)
         upload = Upload.ENDED if self._has_ended else Upload.after(refusal)

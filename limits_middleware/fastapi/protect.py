@@ -4,7 +4,8 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from limits_middleware.asgi.middleware import check_arguments
+from limits_middleware.apps.layers import layers
+from limits_middleware.asgi.middleware import LimitsMiddleware, check_arguments
 from limits_middleware.fastapi.routes import protection_of
 from limits_middleware.policy.policy import Policy
 
@@ -17,10 +18,11 @@ _OLDEST_FASTAPI = (0, 115)
 _OLDEST_PYDANTIC = (2, 9)
 
 
-def protect(app: App, policy: Policy | None = None, **options: Any) -> App:
+def protect(app: App, policy: Policy | None = None, *, openapi: bool = True, **options: Any) -> App:
     """Guard ``app`` with the rules beside its own parameters and models, and return it.
 
     ``policy`` is laid over those rules, and so is each one that ``policy_for`` returns.
+    With ``openapi`` false, the app's OpenAPI document is left alone.
     ``options`` are the keywords of LimitsMiddleware. Nothing is read from the app until it starts,
     so its routes and middleware may be added afterwards.
     """
@@ -35,8 +37,19 @@ def protect(app: App, policy: Policy | None = None, **options: Any) -> App:
     _check_the_ground()
     from limits_middleware.fastapi.protection import Protection
 
-    Protection(app, policy or Policy(), options)
+    Protection(app, policy or Policy(), options, openapi=openapi)
     return app
+
+
+def guard_of(app: object) -> LimitsMiddleware:
+    """The guard of a protected app, for ``usage``, ``reset``, and reloading its ``policy``."""
+    for layer in layers(app):
+        if isinstance(layer, LimitsMiddleware):
+            return layer
+        if (protection := protection_of(layer)) is not None:
+            guard: LimitsMiddleware = protection.guard
+            return guard
+    raise TypeError("this app has no guard. Call protect(app) first.")
 
 
 @cache

@@ -16,6 +16,8 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.apps.layers import without_root
+from limits_middleware.apps.mismatches import mismatches
+from limits_middleware.apps.routes import Served
 from limits_middleware.asgi.clients import address_of
 from limits_middleware.asgi.handler import limit_exceeded_handler
 from limits_middleware.asgi.held import receive_first, take_thread_first
@@ -48,14 +50,23 @@ class Protection(AppView):
     """To the guard, this is the app. It passes an admitted request on to the route's own handle."""
 
     runs_dependencies = True
+    has_started = False
 
     def __init__(
-        self, app: Any, policy: Policy, options: dict[str, Any], *, is_silent: bool = False
+        self,
+        app: Any,
+        policy: Policy,
+        options: dict[str, Any],
+        *,
+        openapi: bool = False,
+        is_silent: bool = False,
     ) -> None:
         super().__init__(app)
         self.is_silent = is_silent
-        self.policy = policy
+        self._first_policy = policy
+        self._annotates = openapi
         self._options = options
+        self.has_plans = options.get("policy_for") is not None
         hooks = {"client": policy.settings.get("client"), "policy_for": options.get("policy_for")}
         self._hooks = {name: hook for name, hook in hooks.items() if is_dependency(hook)}
         self._needs_lifespan = Lookup(self._hooks).needs_lifespan  # This also finds any mistake.
@@ -65,15 +76,27 @@ class Protection(AppView):
         self._by_path: Router[AppRoute | None] | None = None
         app.state.limits_protection = self
         app.build_middleware_stack = partial(self._build_stack, app.build_middleware_stack)
-        app.openapi = _Annotating(app.openapi, self)
+        self._annotate()
+
+    @property
+    def policy(self) -> Policy:
+        return self.guard.policy if "guard" in vars(self) else self._first_policy
+
+    @cached_property
+    def guard(self) -> LimitsMiddleware:
+        return LimitsMiddleware(self, self._first_policy, **self._options)
 
     # Starting
+
+    def _annotate(self) -> None:
+        if self._annotates and not isinstance(self.app.openapi, _Annotating):
+            self.app.openapi = _Annotating(self.app.openapi, self)
 
     def _build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
         """Starlette calls this once, at start-up or at the first request."""
         given: list[Any] = self.app.user_middleware
         cors = [m for m in given if isinstance(m.cls, type) and issubclass(m.cls, CORSMiddleware)]
-        for one in cors if self.policy.compiled.quotas or self._options.get("policy_for") else ():
+        for one in cors if self.policy.compiled.quotas or self.has_plans else ():
             if exposed := one.kwargs.get("expose_headers"):  # Its list would replace ours.
                 one.kwargs["expose_headers"] = [*dict.fromkeys((*exposed, *EXPOSED))]
 
@@ -108,15 +131,17 @@ class Protection(AppView):
 
     async def send_of_lifespan(self, send: Send, message: Message) -> None:
         if message["type"] == "lifespan.startup.complete":
-            await self.guard.gate.follow_lifespan(message)  # A bad Rule fails the start-up here.
+            self._start()  # What this raises fails the start-up.
+            await self.guard.gate.follow_lifespan(message)
         elif "guard" in vars(self):
             await self.guard.gate.follow_lifespan(message)
             await save_sizes(self.guard.app)
         await send(message)
 
-    @cached_property
-    def guard(self) -> LimitsMiddleware:
-        """It is made when start-up ends, since that may add routes; else at the first request."""
+    def _start(self) -> None:
+        """This is done when start-up ends, since that may add routes; else at the first request."""
+        if self.has_started:
+            return
         routes = self.app.router.routes
         routes[:] = [route for route in routes if not isinstance(route, _Unreachable)]
         unions: dict[str, str] = {}
@@ -129,15 +154,20 @@ class Protection(AppView):
                     warnings.warn(warning, stacklevel=1)
             for check in route.rules.checks:
                 unions |= dict.fromkeys(check.costs.recursive_unions(), served.name)
-        if not isinstance(self.app.openapi, _Annotating):  # The app has replaced it meanwhile.
-            self.app.openapi = _Annotating(self.app.openapi, self)
-        guard = LimitsMiddleware(self, self.policy, **self._options)
+        self._annotate()  # The app may have replaced its ``openapi`` meanwhile.
+        for warning in mismatches(self.app, self.policy.compiled):
+            warnings.warn(warning, stacklevel=1)
         for union, name in unions.items():
-            guard.gate.observer.advise(
+            self.guard.gate.observer.advise(
                 f"{name}: the time to validate {union} multiplies with each level, so a deeply"
                 " nested body gets 422. To avoid that, give the union a Field(discriminator=...)."
             )
-        return guard
+        self.has_started = True
+
+    def bounds(self, served: Served) -> bool:
+        """Whether the cost of a route's validation is looked at."""
+        routes = (route for route in self._app_routes() if route.found.served.name == served.name)
+        return any(not check.is_bounded for route in routes for check in route.rules.checks)
 
     def in_force(self, policy: Policy) -> Policy:
         """``policy`` over the rules of the app's routes, for tools that have no request."""
@@ -173,6 +203,8 @@ class Protection(AppView):
         if route is None:  # One of the app's handlers is calling another app.
             self._routes[id(picked)] = None
             return await handle(scope, receive, send)
+        if not self.has_started:
+            self._start()
         visit: Visit = scope[VISIT]
         outer = visit.route, visit.handle, visit.guarded
         visit.route = route
@@ -215,8 +247,7 @@ class Protection(AppView):
         usual = self.find_route(self.guard.policy, scope)
         fits = 0 < headers.length <= usual.settings.max_body
         # A plan may allow a larger body, so then we have to ask for the plan first.
-        has_plans = self._options.get("policy_for") is not None
-        return usual.holds and (fits or (not has_plans and headers.least_size > 0))
+        return usual.holds and (fits or (not self.has_plans and headers.least_size > 0))
 
     async def _look_up_and_guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]
@@ -289,7 +320,7 @@ class Protection(AppView):
         visit.route = self._by_path.find(scope["method"], path)
         scope = {**scope, VISIT: visit}
         gate = self.guard.gate
-        ticket = Ticket(gate, scope, gate.policy, None)
+        ticket = Ticket(gate, scope, gate.policy, address_of(scope))
         if gate.hooks is not None and size > ticket.route.settings.max_body:  # A plan may allow it.
             if "policy_for" in self._hooks:
                 visit.answers = await self._look_up_early(scope, visit.route, path)
@@ -345,6 +376,8 @@ class _Annotating:
     def __call__(self) -> Any:
         document = self._plain()
         if document is not self._annotated:
-            annotate_in_place(document, self._protection.in_force(self._protection.policy), "")
+            protection = self._protection
+            policy = protection.in_force(protection.policy)
+            annotate_in_place(document, policy, "", has_plans=protection.has_plans)
             self._annotated = document
         return document

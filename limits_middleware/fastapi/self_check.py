@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from starlette.types import Message
 
 from limits_middleware.fastapi.protection import Protection
+from limits_middleware.policy import switches
 from limits_middleware.policy.policy import Policy
 from limits_middleware.rules.rule import Rule
 
@@ -37,6 +38,7 @@ def check() -> None:
 
 
 async def _check() -> None:
+    switches.are_ignored.set(True)
     lookups: list[None] = []
 
     async def client() -> str:

@@ -56,7 +56,7 @@ GAUGES: dict[str, tuple[str, Callable[[Control], int]]] = {
     ),
     "limits_waiting_requests": (
         "Requests waiting for a seat or for memory.",
-        lambda c: c.capacity.waiting,
+        lambda c: len(c.capacity.waiting),
     ),
     "limits_active_clients": ("Clients that have or wait for room.", _active_clients),
     "limits_spooled_bytes": ("Bodies held in temporary files.", lambda c: c.capacity.disk.used),

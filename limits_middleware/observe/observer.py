@@ -14,8 +14,10 @@ from starlette.types import Scope
 from limits_middleware.control.control import Control
 from limits_middleware.control.lane import Lane
 from limits_middleware.observe.log import Log, logger
+from limits_middleware.observe.places import where_waiting
 from limits_middleware.observe.usage import label_of
 from limits_middleware.policy.compiled import Route
+from limits_middleware.policy.switches import switches, variable_for
 from limits_middleware.refusal import Refusal, name_of
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.quotas import WORDS_FOR_REQUESTS, Quota
@@ -45,6 +47,8 @@ class Observer:
     def started(self, control: Control) -> None:
         if not self.log.is_silent:
             _announce(control.capacity.settings.budget)
+        for key, value in switches().items():
+            self.advise(f"{variable_for(key)}={value} overrides {key} in every policy and plan")
         if self.metrics is not None:
             self.metrics.follow(control)
 
@@ -58,9 +62,9 @@ class Observer:
             f"{verb} {route.brief}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
         )
         line += f" ({cause})" if cause else ""
+        line += f" [client {json.dumps(scope['limits'].client)}]"
         self.log.write((route.brief, verb, limit), line, error=bool(cause))
-        if self.metrics is not None:
-            self.metrics.count(route.name, verb.replace(" ", "_"), limit)
+        self.count(route.name, verb.replace(" ", "_"), limit)
         if self._on_refusal is not None:
             try:
                 self._on_refusal(refusal, scope)
@@ -68,9 +72,20 @@ class Observer:
                 self.hook_failed("the on_refusal hook")
 
     def limit_began(self, lanes: list[Lane], evidence: str) -> None:
+        late = [request.scope for lane in lanes for request in [*(lane.late or lane.on_time)]]
+        place = where_waiting(late)
+        place = f"; most are waiting at {place}" if place else ""
         for lane in lanes:
             verb = "limiting" if lane.is_enforced else "would limit"
-            self.log.write(("limiting",), f"{verb} {lane.brief}: {evidence}")
+            line = f"{verb} {lane.brief}: {evidence}{place}"
+            self.log.write(("limiting",), line)
+            self.count(
+                lane.name, "limited" if lane.is_enforced else "would_limit", "max_concurrent"
+            )
+
+    def count(self, route: str, decision: str, limit: str) -> None:
+        if self.metrics is not None:
+            self.metrics.count(route, decision, limit)
 
     def limit_ended(self, lane: Lane) -> None:
         verb = "no longer limiting" if lane.is_enforced else "would no longer limit"
@@ -99,8 +114,9 @@ class Observer:
     def counts_are_in(self, file: Path) -> None:
         self.advise(f"quota counts are kept in {file}. In a container, that needs a volume.")
 
-    def memory_is_short(self, detail: str) -> None:
-        self.log.write(("memory",), f"memory is short, so requests that need it wait: {detail}")
+    def memory_is_short(self, detail: str, *, is_enforced: bool) -> None:
+        verb = "wait" if is_enforced else "would wait"
+        self.log.write(("memory",), f"memory is short, so requests that need it {verb}: {detail}")
 
     def memory_is_unreadable(self, error: Exception) -> None:
         self.advise(f"memory can't be measured here, so only the budget applies ({error!r})")
@@ -140,5 +156,4 @@ class Observer:
     def _changed(self, route: Route, verb: str, done: str, limit: str) -> None:
         if not route.enforced:
             self.log.write((route.name, verb, limit), f"would {verb} on {route.brief}: {limit}")
-        if self.metrics is not None:
-            self.metrics.count(route.name, done if route.enforced else f"would_{verb}", limit)
+        self.count(route.name, done if route.enforced else f"would_{verb}", limit)

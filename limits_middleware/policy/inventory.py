@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from limits_middleware.limits import Limit
 from limits_middleware.policy.compiled import DEFAULT_ROUTE, CompiledPolicy, Route
+from limits_middleware.policy.switches import switches
 from limits_middleware.refusal import name_of
 from limits_middleware.rules.amounts import AUTO, UNLIMITED
 from limits_middleware.rules.names import LimitTable
@@ -36,6 +37,9 @@ def rows(policy: CompiledPolicy, listed: Iterable[str]) -> list[Row]:
                 row["rule"] == "quota" and "quota" in route.own
             ):
                 found.append(row)
+    for row in found:
+        if row["rule"] in switches():
+            row["source"] = "environment"
     used = {row["limit"] for row in found}
     for limit in (names[name] for name in listed if name not in used):
         found.append(_row(None, None, None, limit, limit.unit, limit.overflow, names))

@@ -11,6 +11,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from limits_middleware.dialects import DIALECTS
+from limits_middleware.policy.switches import switches, variable_for
 from limits_middleware.rules.amounts import AUTO, parse_seconds, parse_share
 from limits_middleware.rules.errors import PolicyError, at, unknown
 from limits_middleware.rules.names import LimitTable, named, resolve
@@ -79,9 +80,12 @@ def resolve_settings(
 ) -> dict[str, Any]:
     """The arguments for RouteSettings or ProcessSettings."""
     resolved = {}
+    switched = switches()
     for key, option in options.items():
-        with at(key):
-            value = given.get(key, option.default)
+        with at(variable_for(key) if key in switched else key):
+            value = (
+                _checked(key, switched[key]) if key in switched else given.get(key, option.default)
+            )
             resolved[key] = _amount(option, value, names) if option.unit else value
     return resolved
 

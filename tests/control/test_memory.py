@@ -50,11 +50,16 @@ def test_a_burst_is_all_served_under_the_ceiling_and_the_gauges_say_why(seats, c
 
 
 @pytest.mark.parametrize("settings", [{"max_memory": "none"}, {"mode": "report"}])
-def test_it_can_be_turned_off_and_a_dry_run_delays_nothing(settings):
+def test_it_can_be_turned_off_and_a_dry_run_delays_nothing(settings, caplog):
     service = Hungry(**settings)
     service.one_by_one(60)
     service.ask_for(60, 40, 5)
     assert service.run().peak == (50 + 40 * 60) * MIB
+    is_dry_run = "mode" in settings
+    assert ("requests that need it would wait" in caplog.text) == is_dry_run
+    labels = {"route": "*", "decision": "would_wait", "limit": "max_memory"}
+    counted = service.registry.get_sample_value("limits_decisions_total", labels)
+    assert counted == (33 if is_dry_run else None)
 
 
 def test_the_need_follows_the_size_of_the_body():

@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 
+from benchmarks.simulator.backends import Sessions
 from benchmarks.simulator.world import Call
 from limits_middleware import Policy, RoutePolicy
 from tests.support.worlds import Service
@@ -84,6 +85,24 @@ def test_it_can_be_turned_off(caplog):
     service = flooded(max_concurrent="none").run()
     assert max(call.began - call.sent for call in service.calls) < 0.01
     assert lines(caplog) == []
+
+
+@pytest.mark.parametrize("kind", ["pool", "cpu", "threads"])
+def test_a_dry_run_delays_nothing_but_logs_and_counts_what_it_would_do(kind, caplog):
+    service = flooded(kind, until=8, mode="report").run()
+    assert service.gauge("wait_seconds_count", "*") is None
+    assert lines(caplog)[0].startswith("would limit GET /work: ")
+    labels = {"route": "GET /work", "decision": "would_limit", "limit": "max_concurrent"}
+    assert service.registry.get_sample_value("limits_decisions_total", labels) >= 1
+
+
+def test_a_dry_run_is_not_silent_through_a_deadlock(caplog):
+    service = Service("threads", mode="report")
+    sessions = Sessions(15)
+    service.route("/work", lambda call: sessions.work(call, 0.1), is_def=True)
+    service.burst("/work", 120, patience=2)
+    assert service.run(15).answered() < 60
+    assert lines(caplog)[0].startswith("would limit GET /work: every thread is taken")
 
 
 def test_a_number_replaces_it():

@@ -1,6 +1,7 @@
 """What the simulator can't show: real threads, a real pool, a real allocator and real sockets."""
 
 import asyncio
+import signal
 import sys
 
 import pytest
@@ -31,7 +32,8 @@ async def test_clients_that_leave_are_noticed_while_their_requests_run(server):
         await offer(running, "/pool?size=2&seconds=0.04", 10, 1)
         await offer(running, "/pool?size=2&seconds=0.04", 150, 4, patience=0.5)
         assert "limiting POST /pool: " in running.log
-        assert "late requests lost their clients" in running.log
+        assert "lost their clients; most are waiting at upstreams.py:" in running.log
+        assert " in use_a_pool" in running.log
         assert await ask(running, GREEDY, request("/trivial/1", b"")) == 200
 
 
@@ -39,3 +41,14 @@ async def test_buffers_that_glibc_would_keep_for_each_thread_stay_near_the_ceili
     with hungry_app("ours") as server:
         assert set(await bursts(server, "/sync", 24 * MIB, is_warm=False)) == {200}
         assert server.memory("VmHWM") < 1.15 * 512 * MIB
+
+
+@pytest.mark.parametrize("server", ["uvicorn", "granian", "gunicorn"])
+async def test_at_shutdown_nobody_sits_out_max_wait(server, monkeypatch):
+    monkeypatch.setenv("LIMITS_MAX_CONCURRENT", "1")
+    with overload_app("ours", server) as running:
+        asking = asyncio.ensure_future(at_once(running, "/upstream?seconds=0.7", 20))
+        await asyncio.sleep(0.5)
+        running.process.send_signal(signal.SIGTERM)
+        async with asyncio.timeout(6):  # max_wait is 10 s.
+            assert set(await asking) == {200, 503}

@@ -231,9 +231,10 @@ def test_annotations_describe_the_refusals_that_are_sent(errors, media_type):
     } in operation["x-limits"]
     for body in (b'{"t":"12345678901"}', b"[]"):
         answer, _ = send(policy, body, request="POST /echo")
-        schema = operation["responses"][str(answer.status)]["content"][f"application/{media_type}"][
-            "schema"
-        ]
+        response = operation["responses"][str(answer.status)]
+        if "$ref" in response:
+            response = annotated["components"]["responses"][response["$ref"].rpartition("/")[2]]
+        schema = response["content"][f"application/{media_type}"]["schema"]
         jsonschema.validate(answer.json, schema | {"components": annotated["components"]})
 
 

@@ -293,8 +293,10 @@ def test_words_are_bounded(schema, taken):
 def test_annotating_yaml_and_a_route_with_a_convertor():
     shared, today = taking({}), datetime.date(2026, 1, 1)
     document = described({"/i/{id}": {"post": shared}, "/j": {"post": shared}}, info={"v": today})
-    paths = annotate_openapi(document, route("/i/{id:int}", max_body=7))["paths"]
-    assert [paths[path]["post"]["x-limits"][0]["value"] for path in paths] == [7, 10 * 2**20]
+    annotated = annotate_openapi(document, route("/i/{id:int}", max_body=7))
+    assert annotated["paths"]["/i/{id}"]["post"]["x-limits"][0]["value"] == 7
+    assert "x-limits" not in annotated["paths"]["/j"]["post"]
+    assert annotated["x-limits"][0]["value"] == 10 * 2**20
 
 
 @pytest.mark.parametrize("kind", [MCPServer, fastmcp.FastMCP])

@@ -128,7 +128,8 @@ async def test_the_output_cap_holds_whatever_the_request_names(path, body, chang
 
 def test_a_default_of_the_users_own_goes_into_the_field_that_it_names():
     preset = Policy.preset("openai", limits={"LLM_MAX_OUTPUT_TOKENS": 9})
-    own = RoutePolicy(preset.routes[0].match, fields={"max_completion_tokens": Rule(default=9)})
+    fields = {"max_completion_tokens": Rule(clamp_max=9, default=9)}
+    own = RoutePolicy(preset.routes[0].match, fields=fields)
     _, spy = send(preset.merge(Policy([own])), b"{}", request=f"POST {CHAT}")
     assert json.loads(spy.body) == {"max_completion_tokens": 9}
 

@@ -224,7 +224,8 @@ def test_text_that_starts_like_an_image_is_none(start):
 
 def test_real_images_of_those_kinds_are_still_refused():
     plain = b"P2\n# " + b"a comment " * 40 + b"\n300 200\n255\n"
-    bitmap = b"#define a_width 8\n#define a_height 1\nstatic char a_bits[] = {0x00};"
+    Image.new("1", (8, 8)).save(file := BytesIO(), "XBM")
+    bitmap = file.getvalue()
     icons = picture("ICO", bitmap_format="bmp"), picture("ICO", sizes=[(16, 16)])
     for image in (plain, *icons, picture("TGA", compression="tga_rle"), picture("IM"), bitmap):
         assert Image.open(BytesIO(image)).width > 1

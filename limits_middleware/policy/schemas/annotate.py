@@ -4,15 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from limits_middleware.policy.compiled import Route
-from limits_middleware.policy.inventory import route_rows
+from limits_middleware.policy.inventory import Row, route_rows
 from limits_middleware.policy.policy import Policy
+from limits_middleware.policy.route import is_presets
 from limits_middleware.policy.schemas.operations import operations
 
 _DESCRIPTIONS = {
     "413": "A size limit was crossed.",
     "422": "A count or shape limit was crossed.",
     "429": "This client has asked for too much.",
+    "503": "The service is too busy. Try again after Retry-After.",
 }
+_SHOWN = ("path", "rule", "limit", "value", "unit", "overflow", "pool")
+_UNPUBLISHED = ("cost", "quota", "weight")  # A quota and a weight may differ with the plan.
 
 
 def annotate_openapi(
@@ -27,28 +31,56 @@ def annotate_openapi(
     return annotated
 
 
-def annotate_in_place(annotated: dict[str, Any], policy: Policy, prefix: str | None) -> None:
-    for method, paths, _, operation, *_ in operations(annotated, prefix):
+def annotate_in_place(
+    document: dict[str, Any], policy: Policy, prefix: str | None, *, has_plans: bool = False
+) -> None:
+    """What holds for every operation is written once, at the top of the document."""
+    default = policy.compiled.default
+    shared = document["x-limits"] = _published([*route_rows(default, policy.limits)])
+    for method, paths, _, operation, *_ in operations(document, prefix):
         routes = (policy.compiled.router.find_template(method, path) for path in paths)
-        route = max(routes, key=lambda route: route is not policy.compiled.default)
+        route = max(routes, key=lambda route: route is not default)
         rows = [*route_rows(route, policy.limits)]
-        rows = [row for row in rows if row["overflow"] != "auto" and row["rule"] != "cost"]
         if "requestBody" not in operation and method in ("GET", "HEAD", "DELETE", "OPTIONS"):
             rows = [
                 row
                 for row in rows
-                if (row["path"] or "").startswith("?") or row["overflow"] == "refuse 429"
+                if (row["path"] or "").startswith("?") or "429" in row["overflow"]
             ]
-        if not rows:
-            continue
-        shown = ("path", "rule", "limit", "value", "unit", "overflow", "pool")
-        operation["x-limits"] = [{k: row[k] for k in shown if row[k] is not None} for row in rows]
-        for status, description in _DESCRIPTIONS.items():
-            if any(row["overflow"] == f"refuse {status}" for row in rows):
-                response = operation.setdefault("responses", {}).setdefault(status, {})
-                if "$ref" not in response:
-                    response.setdefault("description", description)
-                    _describe(annotated, response, route)
+        if own := [row for row in _published(rows) if row not in shared]:
+            operation["x-limits"] = own
+        statuses = {row["overflow"].removeprefix("refuse ") for row in rows}
+        if route.enforced:
+            statuses |= {"503", "429"} if has_plans else {"503"}
+        for status in sorted(statuses & _DESCRIPTIONS.keys()):
+            _add_response(document, operation.setdefault("responses", {}), status, route)
+
+
+def _published(rows: list[Row]) -> list[Row]:
+    """A preset has each of its limits at dozens of paths, so those are left out."""
+    published: list[Row] = []
+    for row in rows:
+        if row["rule"] not in _UNPUBLISHED and row["value"] is not None:
+            hidden = "path" if is_presets(row["limit"]) else ""
+            shown = {key: row[key] for key in _SHOWN if row[key] is not None and key != hidden}
+            published += [] if shown in published else [shown]
+    return published
+
+
+def _add_response(
+    document: dict[str, Any], responses: dict[str, Any], status: str, route: Route
+) -> None:
+    if status not in responses:
+        has_schema = route.dialect.schema is not None and not callable(route.settings.errors)
+        name = (
+            route.dialect.schema[0] if route.dialect.schema and has_schema else "Limit"
+        ) + status
+        listed = document.setdefault("components", {}).setdefault("responses", {})
+        listed[name] = {"description": _DESCRIPTIONS[status]}
+        _describe(document, listed[name], route)
+        responses[status] = {"$ref": f"#/components/responses/{name}"}
+    elif "$ref" not in responses[status]:
+        _describe(document, responses[status], route)
 
 
 def _copy(value: Any) -> Any:
