@@ -7,7 +7,6 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Ma
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-import orjson
 from anyio.lowlevel import checkpoint
 
 from limits_middleware.limits import Limit
@@ -20,9 +19,6 @@ from limits_middleware.scan.verdict import SkippedLine
 _CR_ALONE = "These lines end with CR alone. Save them with LF or CRLF."
 _READ_SIZE, _STEP_BYTES = 256 * 1024, 4096
 _LINE_SLACK = len(codecs.BOM_UTF8) + 1  # a BOM and a CR don't count towards a line's cap
-# orjson would turn an integer beyond 64 bits into a float.
-_DIGITS_AS_ZEROS = bytes(ord("0" if byte in b"0123456789" else " ") for byte in range(256))
-_LONG_NUMBER = b"0" * 19
 
 
 @dataclass(slots=True)
@@ -146,7 +142,7 @@ class _Reader:
         if not line or line.isspace():
             return 0, None, None
         try:
-            return len(line), _loads(line), None
+            return len(line), json.loads(line.decode("utf-8", "surrogatepass")), None
         except UnicodeDecodeError as error:
             return 0, None, f"The line is not UTF-8, from its byte {error.start}."
         except json.JSONDecodeError as error:
@@ -184,13 +180,3 @@ def _is_wide(first_line: bytearray) -> bool:
     start = first_line[:64]
     mostly_ascii = len(start) // 4 < start.count(0) < len(start) - 1
     return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or mostly_ascii
-
-
-def _loads(line: bytearray) -> Any:
-    """As json.loads, with orjson's speed wherever the two agree."""
-    if _LONG_NUMBER not in line.translate(_DIGITS_AS_ZEROS):
-        try:
-            return orjson.loads(line)
-        except orjson.JSONDecodeError:
-            pass  # it may be NaN or a lone surrogate, which the middleware admits
-    return json.loads(line.decode("utf-8", "surrogatepass"))

@@ -35,7 +35,8 @@ def where_waiting(scopes: Sequence[Scope]) -> str:
     stacks = [[*_frames_of(coroutine)] for coroutine in coroutines_of_tasks()]
     by_mark: dict[int, list[list[FrameType]]] = defaultdict(list)
     for stack in stacks:
-        for mark in _marks(stack):
+        is_above_us = any(frame.f_code.co_filename.startswith(_OURS) for frame in stack)
+        for mark in () if is_above_us else _marks(stack):
             by_mark[mark].append(stack)
     places = Counter(
         _place_of(stack[depth:], by_mark)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from importlib.util import find_spec
 
 import pytest
 
@@ -158,6 +159,7 @@ def test_cursors_are_sealed(memory, open_memory):
         assert failure(store.list_memories, **arguments)[0] == 422
 
 
+@pytest.mark.skipif(not find_spec("onnxruntime"), reason="it needs the embed extra")
 def test_ranking_by_meaning_also_for_facts_stored_without_it(open_memory):
     plain = open_memory()
     remember_all(plain, ["The cat sleeps on the sofa.", "Invoices are due monthly."])
@@ -173,6 +175,7 @@ def test_ranking_by_meaning_also_for_facts_stored_without_it(open_memory):
     assert car not in [found["id"] for found in memory.recall(query="car repair")["memories"]]
 
 
+@pytest.mark.skipif(not find_spec("onnxruntime"), reason="it needs the embed extra")
 def test_a_model_that_cannot_be_loaded(open_memory, tmp_path):
     with pytest.raises(StartupError, match=r"can't load the embedder .* no onnx/model.onnx"):
         open_memory(embedder=str(tmp_path))
