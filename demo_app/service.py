@@ -31,6 +31,7 @@ _WARN_FROM = 0.8
 def build_policy(overrides: Mapping[str, int | str] | None = None) -> Policy:
     """Every transport gets the same rules, from the operations' own definitions."""
     rules = {name: operation.rules for name, operation in OPERATIONS.items()}
+    table = Policy(limits=overrides).limits
     return Policy(
         [
             *(
@@ -50,6 +51,7 @@ def build_policy(overrides: Mapping[str, int | str] | None = None) -> Policy:
             RoutePolicy("GET /export", max_concurrent=limits.MAX_EXPORTS),
         ],
         limits=overrides,
+        max_memory=min(table.MAX_SERVICE_MEMORY, table.DEFAULT_MAX_MEMORY).name,
         max_values=1_000_000,  # No operation takes that many, so a flood of them ends early.
     )
 

@@ -40,17 +40,27 @@ class Listing(InWorkspace):
 class ListMemories(Listing):
     filter: Metadata | None = None
     """An exact match on metadata; at most {MAX_METADATA_BYTES} as JSON."""
+    newest_first: bool = False
+    """Give the same with each cursor."""
+    count: bool = False
+    """Also say how many there are in all, as total."""
 
 
 @operation(ListMemories, _RULES | {"filter": METADATA})
 def list_memories(context: Context, given: ListMemories) -> Result:
     """List memories, oldest first. Pass next_cursor, with the same filter, for the next page."""
     among = Among(given.where, given.filter)
-    query = canonical(given.filter or {})
-    found, cursor = _page(
-        context, given, query, lambda db, at, n: facts.listed(db, at, among, n), facts.get
-    )
-    return {"memories": found, "next_cursor": cursor}
+    query = b"newest first" * given.newest_first + canonical(given.filter or {})
+
+    def listed(db: Connection, after: int, count: int) -> list[tuple[int, str, int]]:
+        return facts.listed(db, after, among, count, newest_first=given.newest_first)
+
+    found, cursor = _page(context, given, query, listed, facts.get)
+    result: Result = {"memories": found, "next_cursor": cursor}
+    if given.count:
+        with context.database.read() as db:
+            result["total"] = facts.total(db, among)
+    return result
 
 
 @operation(Listing, _RULES)

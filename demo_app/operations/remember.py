@@ -19,7 +19,7 @@ from demo_app.operations.base import (
     operation,
 )
 from demo_app.operations.language import sentences
-from demo_app.store import enrichment, facts, graph, sources, vectors
+from demo_app.store import enrichment, facts, graph, records, sources, vectors
 from demo_app.store.database import Connection
 from demo_app.store.facts import Fact
 from demo_app.store.graph import Edge
@@ -147,6 +147,8 @@ def relate(context: Context, given: Relate) -> Result:
 class Forget(InWorkspace):
     id: Words
     """A fact's id, an edge's id or a retrieval handle; at most {MAX_NAME_BYTES}."""
+    copy_wanted: bool = Field(default=False, alias="copy")
+    """For a fact: also give it and its links as records, which an import brings back."""
 
 
 @operation(Forget, {"id": NAME}, "deletes")
@@ -155,4 +157,5 @@ def forget(context: Context, given: Forget) -> Result:
     with context.database.write() as db:
         is_there = given.workspace in (None, graph.workspace_of(db, given.id))
         deleters = (facts.delete, sources.delete, graph.delete_edge)
-        return {"found": is_there and any(delete(db, given.id) for delete in deleters)}
+        copy = {"copy": records.of_fact(db, given.id)} if given.copy_wanted and is_there else {}
+        return {"found": is_there and any(delete(db, given.id) for delete in deleters)} | copy

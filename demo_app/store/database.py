@@ -110,7 +110,7 @@ class Database:
 
     def _connect(self) -> Connection:
         db = sqlite3.connect(
-            self._path, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            self._path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
         db.create_function("has_metadata", 2, has_metadata, deterministic=True)
         try:

@@ -129,15 +129,26 @@ def hits(db: Connection, scored: Iterable[tuple[str, float]], among: Among) -> I
             yield Hit(fact_id, score, *row)
 
 
-def listed(db: Connection, after: int, among: Among, count: int) -> list[tuple[int, str, int]]:
-    """The position, id and size of facts in the order that they came."""
+def listed(
+    db: Connection, after: int, among: Among, count: int, *, newest_first: bool = False
+) -> list[tuple[int, str, int]]:
+    """The position, id and size of facts in the order that they came. ``after`` is 0 at first."""
+    beyond = "seq < ?" if newest_first and after else "seq > ?"
+    order = "DESC" if newest_first else ""
     return _fetch(
         db,
         among,
-        """SELECT seq, id, size FROM facts
-           WHERE workspace = ? AND seq > ? AND has_metadata(metadata, ?) ORDER BY seq LIMIT ?""",
+        f"""SELECT seq, id, size FROM facts WHERE workspace = ? AND {beyond}
+            AND has_metadata(metadata, ?) ORDER BY seq {order} LIMIT ?""",
         (among.workspace, after, canonical(among.metadata or {}), count),
     )
+
+
+def total(db: Connection, among: Among) -> int:
+    filtered = "AND has_metadata(metadata, :wanted)" if among.metadata else ""
+    query = f"SELECT count(*) FROM facts WHERE workspace = :workspace {filtered}"
+    values = {"workspace": among.workspace, "wanted": canonical(among.metadata)}
+    return int(_fetch(db, among, query, values)[0][0])
 
 
 def _fetch(db: Connection, among: Among, query: str, values: Any) -> list[Any]:

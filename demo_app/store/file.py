@@ -10,7 +10,7 @@ from pathlib import Path
 from demo_app.errors import StartupError
 from demo_app.store.words import for_the_index
 
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 _APPLICATION_ID = int.from_bytes(b"LMem")
 _TABLES_OF_VERSION_1 = (
     "state",
@@ -40,8 +40,8 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
             db.execute("INSERT INTO state (cursor_key) VALUES (?)", (os.urandom(32),))
         elif version == 1:
             _migrate_from_version_1(db)
-        elif version == 2:
-            _run(db, "from_version_2.sql")
+        elif version < SCHEMA_VERSION:
+            _run(db, "index_again.sql")
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         db.commit()

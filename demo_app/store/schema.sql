@@ -1,4 +1,4 @@
--- Version 3. A later version must migrate from it, and from the earlier ones.
+-- Version 4. A later version must migrate from it, and from the earlier ones.
 
 CREATE TABLE state (
     facts INTEGER NOT NULL DEFAULT 0,

@@ -18,7 +18,10 @@ THAI_AND_ITS_KIN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 _JOINED = re.compile(f"[{HAN_AND_HANGUL}{KANA}{THAI_AND_ITS_KIN}]")
 _OF_ANOTHER_WIDTH = re.compile("[\uff01-\uff9f]{1,200}")  # wide ASCII, and narrow kana
 # Accents, vowel points that Hebrew and Arabic mostly leave out, joiners, and the marks of emoji.
-_OPTIONAL = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0670\u200c\u200d\ufe00-\ufe0f]")
+_ACCENTS = "\u0300-\u036f"
+_HEBREW_POINTS = "\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7"
+_ARABIC_POINTS = "\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06dc\u06df-\u06e4\u06ea-\u06ed"
+_OPTIONAL = re.compile(f"[{_ACCENTS}{_HEBREW_POINTS}{_ARABIC_POINTS}\u200c\u200d\ufe00-\ufe0f]")
 _KEYCAP = re.compile("([0-9#*])\ufe0f?\u20e3")
 _EMOJI = re.compile(
     "[\u2139\u231a-\u23ff\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]"

@@ -27,7 +27,7 @@ from demo_app.web.http import (
     reply,
 )
 from demo_app.web.mcp import session_manager
-from demo_app.web.watch import count_cuts, limits_document, of_all_workers
+from demo_app.web.watch import Timing, count_cuts, limits_document, of_all_workers
 from demo_app.web.websocket import websocket_endpoint
 from limits_middleware import LimitExceeded, LimitsMiddleware, limit_exceeded_handler
 
@@ -37,11 +37,7 @@ def create_app(memory: Memory, access: Access | None = None) -> Starlette:
     calls, registry = Calls(memory), CollectorRegistry()
     mcp = session_manager(calls)
     count_cuts(memory, registry)
-    html, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
-    page = html.replace("<style>", f"<style>\n{style}").replace("<script>", f"<script>\n{script}")
+    page = _page()
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -76,6 +72,7 @@ def create_app(memory: Memory, access: Access | None = None) -> Starlette:
         ],
         middleware=[
             Middleware(AccessCheck, access or Access()),
+            Middleware(Timing, registry),
             Middleware(LimitsMiddleware, policy=memory.policy, metrics=registry),
         ],
         exception_handlers={
@@ -85,6 +82,16 @@ def create_app(memory: Memory, access: Access | None = None) -> Starlette:
         },
         lifespan=lifespan,
     )
+
+
+def _page() -> str:
+    def read(*names: str) -> str:
+        folder = files(__package__) / "page"
+        return "".join(folder.joinpath(name).read_text("utf-8") for name in names)
+
+    script = read("common.js", "memories.js", "saving.js", "tries.js", "guard.js")
+    html = read("index.html").replace("<style>", f"<style>\n{read('style.css')}")
+    return html.replace("<script>", f"<script>\n{script}")
 
 
 def from_environment() -> Starlette:

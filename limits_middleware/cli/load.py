@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import math
 import os
 import socket
 import sys
@@ -11,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from shutil import get_terminal_size
 from time import perf_counter
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import psutil
 
@@ -30,6 +31,7 @@ from limits_middleware.load.traffic import quota_jobs, rate_jobs
 from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import format_amount
 
+_SLACK = 15  # seconds for an overload test's backlog
 _NEEDS = {
     "max_probe_ms": "probe",
     "max_rss": "pid",
@@ -55,11 +57,12 @@ def run(options: Namespace) -> int:
     samples = [read_sample(policy.compiled, *given) for given in options.sample]
     probe, rss = _meters(options, target)
     planner = Planner(policy, at_cap=options.at_cap, samples=samples)
-    progress = _Progress(
-        started + options.duration + options.overload * len(samples) * LEAST_SECONDS
-    )
+    end = started + options.duration + options.overload * len(samples) * (LEAST_SECONDS + _SLACK)
+    progress = _Progress()
     gates = options.max_probe_ms, options.max_rss
-    runner = Run(target, options.concurrency, progress.end, progress.show, probe, rss, *gates)
+    runner = Run(
+        target, options.concurrency, end, progress.show, probe, rss, *gates, options.duration > 0
+    )
     jobs = [*_jobs(options, policy, planner, runner)] if has_policy else []
     if options.overload:  # It comes last, since it may leave a backlog.
         path = options.probe and "/" + options.probe.lstrip("/")
@@ -70,7 +73,10 @@ def run(options: Namespace) -> int:
     ]
     if not jobs and not slow:
         raise UsageError("this policy, with these options, gives no scenario to run.")
-    idle_rss, idle_probe, progress.jobs = rss and rss(), probe and (probe() or 0), jobs
+    progress.count = len(jobs)
+    say(_announcement(jobs), file=sys.stderr)
+    idle_rss = rss and rss()
+    idle_probe = probe and (probe() or 0)
     results = asyncio.run(runner.all(jobs, slow))
     print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
     outcomes = {result["outcome"] for result in results}
@@ -86,7 +92,8 @@ def run(options: Namespace) -> int:
         "passed": FAILED not in outcomes and HELD in outcomes and (ran or not of_samples),
         "no_sample_ran": bool(of_samples) and not ran,
         "scenarios": results,
-        "not_run": len(jobs) + len(slow) - len(results),
+        "not_run": len(jobs) + len(slow) - len(results) - len(runner.too_late),
+        "out_of_time": [job.name for job in runner.too_late],
         "left_out": [line for line in planner.left_out if has_policy and options.only in line],
         "not_tried": [flag for flag, is_given in optional.items() if not is_given],
         "idle_rss": idle_rss,
@@ -103,6 +110,19 @@ def run(options: Namespace) -> int:
 
         plot(staged, options.plot)
     return REFUSED if FAILED in outcomes else OK if report["passed"] else USAGE
+
+
+def _announcement(jobs: list[Job]) -> str:
+    counted = sum(job.writes for job in jobs if job.writes < math.inf)
+    timed = sum(job.writes == math.inf for job in jobs)
+    if not (counted or timed):
+        return "It will send no real writes, unless the guard lets an oversized one through."
+    line = f"It will send up to {counted:,.0f} real writes, which the app may store."
+    if timed:
+        line += (
+            f" In {format_amount(timed, 'scenarios')} of load, it also sends all that time allows."
+        )
+    return line
 
 
 def _check_plot(file: str) -> None:
@@ -128,7 +148,11 @@ def _jobs(options: Namespace, policy: Policy, planner: Planner, runner: Run) -> 
             target, ordinary, options.rate, options.within, len(planner.scenarios) or 1
         )
     yield from quota_jobs(
-        lambda: another() or target, ordinary, options.concurrency, made_up=options.at_cap
+        lambda: another() or target,
+        ordinary,
+        options.concurrency,
+        made_up=options.at_cap,
+        end=runner.end if runner.keeps_to_time else math.inf,
     )
 
 
@@ -145,7 +169,7 @@ def _meters(options: Namespace, target: Target) -> tuple[Meter, Meter]:
         ) from None
     probe = None
     if options.probe:
-        probe = partial(watch.probe, target, "/" + quote(options.probe.lstrip("/"), "/?=&%"))
+        probe = partial(watch.probe, target, "/" + unquote(options.probe.lstrip("/")))
         if probe() is None:
             raise UsageError(f"the probe, GET {options.probe}, fails even without load.")
     try:
@@ -179,26 +203,13 @@ def _is_loopback(host: str) -> bool:
 
 
 class _Progress:
-    """It says so as soon as the run looks longer than it was asked, or last said, to be."""
-
-    def __init__(self, end: float) -> None:
-        self.end = self._promised = end
-        self.jobs: list[Job] = []
+    def __init__(self) -> None:
+        self.count = 0
         self._told = ""
 
     def show(self, done: int, job: Job) -> None:
-        now, needed = perf_counter(), sum(job.least for job in self.jobs[done:])
-        is_a_terminal = sys.stderr.isatty()
-        if needed > 1 and now + needed > self._promised + 1:
-            self._promised = now + 1.25 * needed + 2
-            print("\r\x1b[K" if is_a_terminal else "", end="", file=sys.stderr)
-            left = format_amount(len(self.jobs) - done, "scenarios")
-            say(
-                f"Past --duration: {left}, once each, will take about {needed:.0f} s.",
-                file=sys.stderr,
-            )
-        if is_a_terminal:
-            self.tell(f"[{done + 1}/{len(self.jobs)}] {job.name}")
+        if sys.stderr.isatty():
+            self.tell(f"[{done + 1}/{self.count}] {job.name}")
 
     def tell(self, line: str) -> None:
         """On a terminal it replaces the line before. Elsewhere, a countdown is left out."""

@@ -187,7 +187,7 @@ _LOAD_OPTIONS = [
     ("--plot", "FILE", str, None, "draw that test, as .png, .svg or .pdf"),
     ("--within", "SECONDS", _between(float, 0, 60), 1, "how soon an answer counts as goodput"),
     ("--concurrency", "N", _between(int, 1, 1000), 4, "requests at once"),
-    ("--duration", "SECONDS", _between(float, 0, 3600), 30, "shared by the scenarios"),
+    ("--duration", "SECONDS", _between(float, 0, 3600), 30, "the most; 0 runs each once"),
     ("--only", "TEXT", str, "", "run the scenarios whose name has this"),
     ("--probe", "PATH", str, None, "GET this meanwhile, and report its latency"),
     ("--max-probe-ms", "MS", _between(float, 0, 60_000), None, "fail if the probe is slower"),

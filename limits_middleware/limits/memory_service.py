@@ -105,6 +105,10 @@ DEFAULT_RELATION_EDGE_CAP = cut("DEFAULT_RELATION_EDGE_CAP", 128, "items",
 MAX_IMPORT_SKIPS = cut("MAX_IMPORT_SKIPS", 100, "items",
     "Skipped lines that an import lists; all are counted.")
 
+# The whole service.
+MAX_SERVICE_MEMORY = setting("MAX_SERVICE_MEMORY", GIB, "bytes",
+    "Each worker's `max_memory`, unless the machine has less.")
+
 # Split, or dropped and counted.
 MAX_SOURCE_CHUNK_CHARS = split("MAX_SOURCE_CHUNK_CHARS", 8_192, "chars",
     "One read of a stored text; next_offset leads on.")

@@ -50,6 +50,7 @@ class Outcome:
     seconds: float = 0
     response_bytes: int = 0
     start: bytes = b""
+    quotas: bytes = b""  # its RateLimit-Policy header
     closed_for: str = ""  # the limit that a WebSocket's close reason names
 
     @property
@@ -166,6 +167,7 @@ async def _listen(
         elif isinstance(event, h11.Response):
             upload.cancel()
             outcome.status, outcome.seconds = event.status_code, perf_counter() - started
+            outcome.quotas = dict(event.headers).get(b"ratelimit-policy", b"")
         elif isinstance(event, h11.Data):
             outcome.response_bytes += len(event.data)
             if len(outcome.start) < _KEPT:

@@ -6,6 +6,7 @@ there is a sample, a second scenario keeps the app busy with large ones.
 """
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -79,10 +80,10 @@ def neighbour_jobs(
             yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_LONG_A_WAIT), 0)
         else:
             seconds = 2 + room / _BYTES_A_SECOND + waiting
-            yield Job(pair.scenario.name, seconds, partial(pair.hoard, room), 0)
+            yield Job(pair.scenario.name, seconds, partial(pair.hoard, room), 0, writes=2)
     for one in (one for one in held if one.is_sample):
         pair = _Pair(noisy, polite, one, process, "a neighbour that keeps the app busy")
-        yield Job(pair.scenario.name, _BUSY_FOR + 2, pair.keep_busy, 0)
+        yield Job(pair.scenario.name, _BUSY_FOR + 2, pair.keep_busy, 0, writes=math.inf)
 
 
 class _Pair:

@@ -20,7 +20,7 @@ from limits_middleware.load.judging import (
 )
 from limits_middleware.load.runner import REQUEST_TIMEOUT, Job
 from limits_middleware.load.scenario import Ordinary, Scenario
-from limits_middleware.load.traffic import on_schedule
+from limits_middleware.load.traffic import on_schedule, writes_by_time
 from limits_middleware.load.watch import Sampler
 
 # Each is a multiple of the capacity, and its seconds. A guard gets some time to notice.
@@ -45,7 +45,9 @@ class Overload:
     def jobs(self, ordinary: Sequence[Ordinary]) -> Iterator[Job]:
         for sample in (one.request for one in ordinary if one.is_sample):
             request = replace(sample, name=f"{sample.route}: overload", kind="sample")
-            yield Job(request.name, LEAST_SECONDS, partial(self._run, request), weight=0)
+            yield Job(
+                request.name, LEAST_SECONDS, partial(self._run, request), 0, writes_by_time(request)
+            )
 
     async def _run(self, request: Scenario, seconds: float) -> Result:
         # This also waits for the backlog of an earlier sample.

@@ -74,6 +74,9 @@ def _summary(report: dict[str, Any], *, verbose: bool) -> Iterator[str]:
         yield "Inconclusive: no sample reached a handler, so the refusals may not be the guard's."
     if report["not_run"]:
         yield f"The server stopped answering, so {report['not_run']} scenarios were not run."
+    if report["out_of_time"]:
+        count = format_amount(len(report["out_of_time"]), "scenarios")
+        yield f"{count} didn't fit in --duration. Raise it, or give 0 to run each once."
     if report["left_out"] and not verbose:
         yield f"{len(report['left_out'])} left out; --verbose lists them."
     if report["not_tried"]:
@@ -88,7 +91,8 @@ def _summary(report: dict[str, Any], *, verbose: bool) -> Iterator[str]:
         yield f"RSS: {size(report['idle_rss'])} before, {size(report['peak_rss'])} at the peak."
     requests = sum(sum(result["answers"].values()) for result in results)
     outcomes = {result["outcome"] for result in results}
-    verdict = "all held" if outcomes == {HELD} else _counts(results)
+    is_all = outcomes == {HELD} and not report["out_of_time"]
+    verdict = "all held" if is_all else _counts(results) or "none was run"
     verdict += ". This says nothing about the guard" if outcomes == {INCONCLUSIVE} else ""
     counts = f"{format_amount(len(results), 'scenarios')}, {format_amount(requests, 'requests')}"
     yield f"{counts}, {report['seconds']:.0f} s: {verdict}."

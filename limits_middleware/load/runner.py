@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -38,6 +38,8 @@ class Job(NamedTuple):
     """It is given the seconds that it may take."""
     weight: float = 1
     """Its part of the time that is to spare."""
+    writes: float = 0
+    """The most requests that it sends which the app may store. It is infinite if time decides."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,15 @@ class Run:
     rss: Callable[[], float | None] | None = None
     max_probe_ms: float | None = None
     max_rss: int | None = None
+    keeps_to_time: bool = True
+    too_late: list[Job] = field(default_factory=list)
+    """The jobs that were left out, since they wouldn't have ended in time."""
 
     def job_for(self, scenario: Scenario) -> Job:
         run = partial(self._repeat, scenario)
-        if scenario.kind == "sample":  # the app may store each, so there are no more than needed
-            return Job(scenario.name, scenario.seconds, lambda _: run(0), weight=0)
+        if scenario.kind in ("sample", "at cap"):  # The app may store each, so it gets only two.
+            writes = 2 * scenario.may_write
+            return Job(scenario.name, 2 * scenario.seconds, lambda _: run(0), 0, writes)
         return Job(scenario.name, 2 * scenario.seconds, run)
 
     async def all(self, jobs: Sequence[Job], slow: Sequence[Scenario]) -> list[Result]:
@@ -62,6 +68,9 @@ class Run:
         waiting, results = [asyncio.create_task(self._slow(s)) for s in slow], list[Result]()
         end = self.end - _KEPT_BACK * (self.end - perf_counter())
         for done, job in enumerate(jobs):
+            if self.keeps_to_time and perf_counter() + job.least > self.end:
+                self.too_late.append(job)
+                continue
             self.progress(done, job)
             spare = max(end - perf_counter() - sum(j.least for j in jobs[done:]), 0)
             share = job.weight and job.weight / sum(j.weight for j in jobs[done:])

@@ -25,6 +25,11 @@ class Scenario:
     route: str = ""
     seconds: float = 0.01  # about how long one such request takes
 
+    @property
+    def may_write(self) -> bool:
+        """Whether it is meant to reach a handler that may store it."""
+        return self.kind in ("at cap", "sample") and self.method not in ("GET", "HEAD")
+
 
 class Ordinary(NamedTuple):
     """A request that a route should admit. Unless it is a sample, the app may well reject it."""

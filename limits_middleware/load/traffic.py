@@ -1,6 +1,8 @@
 """Scenarios of legal requests: using up a quota, and load at a steady rate."""
 
 import asyncio
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,6 +30,7 @@ _MOST_REQUESTS, _MOST_BYTES = 5000, 2 * GIB
 _PER_REQUEST, _BYTES_A_SECOND = 0.002, 200e6
 _LEAST_AT_A_RATE = 3.0  # seconds
 _NEAR_THE_RATE, _MOST_LATE = 0.8, 0.1  # shares
+_ANOTHER_PLAN = "its answers announce a larger quota than the policy's: give its plan as --policy"
 
 
 def quota_jobs(
@@ -36,6 +39,7 @@ def quota_jobs(
     concurrency: int,
     *,
     made_up: bool,
+    end: float,
 ) -> Iterator[Job]:
     """One for each allowance. Without ``made_up``, only a sample may reach the app."""
     tried: set[Quota] = set()
@@ -63,8 +67,8 @@ def quota_jobs(
                     allowed * _PER_REQUEST
                     + (quota.unit == "bytes") * quota.amount / _BYTES_A_SECOND
                 )
-                run = partial(_use_up, new_client(), request, quota, allowed, concurrency)
-                yield Job(request.name, seconds, run, 0)
+                run = partial(_use_up, new_client(), request, quota, allowed, concurrency, end)
+                yield Job(request.name, seconds, run, 0, (allowed + 1) * request.may_write)
 
 
 async def _give_up(request: Scenario, advice: str, seconds: float) -> Result:
@@ -72,26 +76,42 @@ async def _give_up(request: Scenario, advice: str, seconds: float) -> Result:
 
 
 async def _use_up(
-    target: Target, request: Scenario, quota: Quota, allowed: int, concurrency: int, seconds: float
+    target: Target,
+    request: Scenario,
+    quota: Quota,
+    allowed: int,
+    concurrency: int,
+    end: float,
+    seconds: float,
 ) -> Result:
     def is_refused(outcome: Outcome) -> bool:
         return (
             status_of(outcome) == 429 and bool(outcome.refusal) and b"at once" not in outcome.start
         )
 
+    async def send_one() -> None:
+        outcome = await send(target, request, chunked=False, timeout=REQUEST_TIMEOUT)
+        outcomes.append(outcome)
+        announced = _announced(outcome, quota)
+        if is_refused(outcome):
+            findings.append(Finding(HELD))
+        # The app's own 404 or 422 has used the quota all the same.
+        elif (trouble := trouble_with(outcome)) and status_of(outcome) not in (404, 405):
+            findings.append(trouble)
+        elif announced > quota.amount:
+            findings.append(Finding(INCONCLUSIVE, _ANOTHER_PLAN))
+        elif perf_counter() > end:
+            findings.append(Finding(INCONCLUSIVE, "the quota outlasted --duration: raise that"))
+
     async def sender() -> None:
         while not findings and next(numbers, None):
-            outcomes.append(
-                outcome := await send(target, request, chunked=False, timeout=REQUEST_TIMEOUT)
-            )
-            if is_refused(outcome):
-                findings.append(Finding(HELD))
-            # The app's own 404 or 422 has used the quota all the same.
-            elif (trouble := trouble_with(outcome)) and status_of(outcome) not in (404, 405):
-                findings.append(trouble)
+            await send_one()
 
-    outcomes, findings, started = list[Outcome](), list[Finding](), perf_counter()
-    numbers = iter(range(1, allowed + 2))
+    outcomes: list[Outcome] = []
+    findings: list[Finding] = []
+    started = perf_counter()
+    numbers = iter(range(1, allowed + 1))
+    await send_one()  # Its answer says which quota this client has.
     await asyncio.gather(*(sender() for _ in range(concurrency)))
     if any(map(is_refused, outcomes)):
         findings.insert(0, Finding(HELD))
@@ -103,6 +123,15 @@ async def _use_up(
     return result_of(request, outcomes, findings[0], "429 quota")
 
 
+def _announced(outcome: Outcome, quota: Quota) -> float:
+    """The amount of the same quota that an answer gives, or the policy's if it gives none."""
+    name = f"{quota.unit}-per-{quota.period}".replace(" ", "-").encode()
+    found = re.search(rb'"%b";q=(\d+)' % re.escape(name), outcome.quotas)
+    if found is None:
+        return math.inf if outcome.quotas else quota.amount
+    return int(found[1])
+
+
 def rate_jobs(
     target: Target, ordinary: Sequence[Ordinary], rate: float, within: float, weight: float
 ) -> Iterator[Job]:
@@ -112,7 +141,17 @@ def rate_jobs(
             sample, name=f"{sample.route}: a rate of {rate:g} a second", kind="at cap"
         )
         run = partial(_offer, target, request, rate, within)
-        yield Job(request.name, _LEAST_AT_A_RATE + within, run, weight / len(samples))
+        yield Job(
+            request.name,
+            _LEAST_AT_A_RATE + within,
+            run,
+            weight / len(samples),
+            writes_by_time(request),
+        )
+
+
+def writes_by_time(request: Scenario) -> float:
+    return math.inf if request.may_write else 0
 
 
 async def on_schedule(

@@ -1,28 +1,30 @@
 """What the load does to the server: a probe's latency, and the peak RSS."""
 
-import http.client
+import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
-from time import perf_counter
+from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 import psutil
 
-from limits_middleware.load.client import Target
+from limits_middleware.load.client import Target, send
+from limits_middleware.load.scenario import Scenario
 
-_PAUSE = 0.01
 _PROBE_TIMEOUT = 60
 
 
 class Sampler(threading.Thread):
     """Takes samples during a ``with`` block. A thread, so that our sending doesn't skew it."""
 
-    def __init__(self, measure: Callable[[], float | None] | None) -> None:
+    def __init__(self, measure: Callable[[], float | None] | None, pause: float = 0.01) -> None:
         super().__init__(daemon=True)
         self.samples: list[float] = []
         self.failures = 0
-        self._measure, self._done = measure, threading.Event()
+        self._measure = measure
+        self._pause = pause
+        self._done = threading.Event()
 
     def __enter__(self) -> Self:
         self.start()
@@ -38,23 +40,16 @@ class Sampler(threading.Thread):
                 self.failures += 1
             else:
                 self.samples.append(sample)
-            if self._done.wait(_PAUSE):
+            if self._done.wait(self._pause):
                 return
 
 
 def probe(target: Target, path: str) -> float | None:
-    """The seconds that a GET takes; None if it fails."""
-    connect = http.client.HTTPSConnection if target.tls else http.client.HTTPConnection
-    headers = {name.decode(): value for name, value in target.headers}
-    started = perf_counter()
-    with (
-        suppress(OSError, http.client.HTTPException),
-        closing(connect(target.host, target.port, timeout=_PROBE_TIMEOUT)) as connection,
-    ):
-        connection.request("GET", path, headers=headers)
-        if connection.getresponse().status < 400:
-            return perf_counter() - started
-    return None
+    """The seconds that a GET takes; None if it fails. Call it where no event loop is running."""
+    request = Scenario("", "GET", path.partition("?")[0], query=path.partition("?")[2])
+    sending = send(replace(target, prefix=""), request, chunked=False, timeout=_PROBE_TIMEOUT)
+    outcome = asyncio.run(sending)
+    return outcome.seconds if 0 < (outcome.status or 0) < 400 else None
 
 
 def rss_meter(pid: int) -> Callable[[], float | None]:

@@ -217,7 +217,7 @@ def test_serve_guards_an_app_and_load_finds_that_it_holds(run, policy):
             "--policy",
             policy,
             "--duration",
-            2,
+            6,
             "--probe",
             "/closes",
             "--pid",

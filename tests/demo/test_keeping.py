@@ -25,6 +25,7 @@ from tests.support.demo import settle
 
 VERSION_1 = Path(__file__).parent / "version_1"
 VERSION_2 = VERSION_1.with_name("version_2")
+VERSION_3 = VERSION_1.with_name("version_3")
 
 
 def includes(new, old):
@@ -165,6 +166,27 @@ def test_a_store_of_version_2_opens_whole_and_is_indexed_again(tmp_path):
         with memory.context.database.read() as db:
             db.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, words, row)")
             assert db.execute("SELECT term FROM terms").fetchall() == [("big",), ("number",)]
+
+
+def test_a_store_of_version_3_and_its_export_open_whole(tmp_path, open_http):
+    exported = (VERSION_3 / "export.jsonl").read_bytes()
+    with Memory(shutil.copy(VERSION_3 / "store.sqlite", tmp_path)) as memory:
+        assert b"".join(export(memory.context)) == exported
+        assert memory.recall(query="שלום")["memories"][0]["metadata"] == {"language": "he"}
+    http = open_http()
+    assert http.post("/import", content=exported).json()["skipped_count"] == 0
+    assert http.get("/export").content == exported
+
+
+def test_the_copy_of_a_forgotten_fact_brings_it_back_with_its_links(open_http):
+    http = open_http()
+    http.post("/import", content=(VERSION_3 / "export.jsonl").read_bytes())
+    before = sorted(http.get("/export").text.splitlines())
+    for fact in http.post("/list_memories", json={}).json()["memories"]:
+        copy = http.post("/forget", json={"id": fact["id"], "copy": True}).json()["copy"]
+        assert len(http.get("/export").text.splitlines()) == len(before) - 2
+        http.post("/import", content="\n".join(map(json.dumps, copy)))
+        assert sorted(http.get("/export").text.splitlines()) == before
 
 
 def test_metadata_that_is_written_out_longer_comes_back(open_http):

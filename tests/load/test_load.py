@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import pytest
 
-from benchmarks.load_demo import load_demo
 from benchmarks.servers import asgi, running
 from limits_middleware.cli.main import main
 from limits_middleware.fastapi.routes import protection_of
@@ -134,7 +133,7 @@ def test_a_rate_past_capacity(serving, guarded):
         code, results = load("--rate", 100, "--only", "rate", samples=[("POST /work", {})])
     [result] = results.values()
     assert (code, result["goodput"] < 30 < result["offered"]) == (int(not guarded), True), result
-    assert "will take about" in load.err
+    assert "all that time allows" in " ".join(load.err.split())
 
 
 def test_a_rate_that_was_not_offered_proves_nothing(serving, monkeypatch):
@@ -172,9 +171,20 @@ def test_the_policy_can_come_from_the_app(serving, capsys):
     assert "all held" in capsys.readouterr().out
 
 
-def test_the_demo_holds(capsys):
-    assert load_demo("--duration", "0", "--only", "POST /remember: ") == 0
-    assert "held: a neighbour that stalls" in capsys.readouterr().out
+def test_a_client_on_a_larger_plan_is_not_judged_by_the_policys(serving, tmp_path):
+    with serving({"quota": "5000/hour"}) as load:
+        (tmp_path / "limits.toml").write_text('quota = "1000/hour"')
+        code, results = load("--only", "quota", samples=SAMPLE)
+    [result] = results.values()
+    assert (code, result["answers"], "larger quota" in result["advice"]) == (2, {"200": 1}, True)
+    assert "up to 1,001 real writes" in load.err
+
+
+def test_what_does_not_fit_in_the_duration_is_left_out_and_named(serving):
+    with serving({}) as load:
+        flags = "--rate", 10, "--only", "/work: a rate", "--duration", 1
+        code, out = load(*flags, samples=[("POST /work", {})], as_text=True)
+    assert (code, "1 scenario didn't fit in --duration" in out) == (2, True), out
 
 
 def test_a_slow_body_that_is_never_cut_fails(serving):

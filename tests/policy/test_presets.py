@@ -265,7 +265,7 @@ def test_the_load_tool_finds_that_a_preset_holds(served, vendor, tmp_path, capsy
     name = ("openai", "anthropic")[vendor]
     (file := tmp_path / "limits.toml").write_text(f'preset = "{name}"\n{SMALL}')
     url = str(served[vendor].base_url).removesuffix("/v1/")
-    assert main(["load", url, "--policy", str(file), "--duration", "2"]) == 0, (
+    assert main(["load", url, "--policy", str(file), "--duration", "0"]) == 0, (
         capsys.readouterr().out
     )
 

@@ -1,4 +1,4 @@
--- Version 3 has the same tables, and folds more of what is not ASCII for the index.
+-- Versions 2 to 4 have the same tables. Each folds more of what is not ASCII for the index.
 
 CREATE TEMP TABLE changed AS
     SELECT seq FROM facts WHERE for_the_index(content) != coalesce(indexed, content);
