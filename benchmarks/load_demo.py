@@ -24,16 +24,15 @@ from limits_middleware.load.watch import Sampler
 
 USUAL_URL = "http://127.0.0.1:8000"
 MIB = 2**20
-_OVERSIZED_SECONDS = 12
-_FLOOD_SECONDS = 12
+_OVERSIZED_SECONDS = 14
+_FLOOD_SECONDS = 16
 _PATIENCE = 2  # seconds
-_AT_ONCE = 24  # large requests
+_AT_ONCE = 20  # large requests
 
 
-def _compiling(fragments: list[str]) -> Scenario:
-    listed = [{"content": content} for content in fragments]
-    body = {"query": "a load test", "token_budget": 10_000_000, "fragments": listed}
-    return Scenario("", "POST", "/compile_context", json.dumps(body).encode(), kind="sample")
+def _compiling(path: str, **given: object) -> Scenario:
+    body = {"query": "a load test", "token_budget": 10_000_000, **given}
+    return Scenario("", "POST", path, json.dumps(body).encode(), kind="sample")
 
 
 def _state(url: str) -> dict[str, Any]:
@@ -51,9 +50,10 @@ def oversized_bodies(url: str, folder: Path, *flags: str) -> bool:
 
 async def flood(url: str, target: Target) -> bool:
     """The flood comes from an address of its own, so it is another client than the polite one."""
-    request = _compiling([" ".join(f"w{n}x{m}" for m in range(40)) for n in range(1000)])
+    turns = (json.dumps({"role": "user", "content": f"{number}"}) for number in range(4000))
+    request = _compiling("/compile_transcript", transcript="\n".join(turns))
     alone = [await send(target, request, chunked=False, timeout=30) for _ in range(5)]
-    rate = 3 / min(outcome.seconds for outcome in alone)
+    rate = 2 / min(outcome.seconds for outcome in alone)
     with Sampler(lambda: _state(url)["waiting"], pause=0.5) as waiting:
         (theirs, _), (polite, _) = await asyncio.gather(
             on_schedule(
@@ -70,7 +70,8 @@ async def flood(url: str, target: Target) -> bool:
 
 
 async def large_requests(url: str, target: Target) -> bool:
-    request = _compiling([f"{number} ".ljust(MIB, "x") for number in range(32)])
+    fragments = [{"content": f"{number} ".ljust(MIB // 2, "x")} for number in range(64)]
+    request = _compiling("/compile_context", fragments=fragments)
     with Sampler(lambda: _state(url)["memory"], pause=0.2) as memory:
         sends = (send(target, request, chunked=False, timeout=60) for _ in range(_AT_ONCE))
         outcomes = await asyncio.gather(*sends)

@@ -40,6 +40,7 @@ OTHER_KINDS: dict[str, tuple[Paths, tuple[str, ...]]] = {
         ("lookup", *UVLOOP),
     ),
     "A def handler that computes for 10 ms": ("/cpu-in-a-thread", GUARDS["protect(app)"]),
+    "An async handler that has a thread compute": ("/cpu-handed-off", GUARDS["protect(app)"]),
     "A stream that queues after its headers": ("/stream", GUARDS["protect(app)"]),
     "The async routes on granian": (SERVICES["Four async routes on one pool"], ("ours", "granian")),
     "10 ms of CPU, without uvloop": ("/cpu", ("ours", "uvicorn", "--loop", "asyncio")),

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI
+from fastapi.concurrency import run_in_threadpool
 from sqlalchemy import AsyncAdaptedQueuePool, QueuePool, create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
@@ -78,6 +79,11 @@ async def compute(seconds: float = 0.01) -> None:
 @app.post("/cpu-in-a-thread")
 def compute_in_a_thread() -> None:
     upstreams.compute(0.01)
+
+
+@app.post("/cpu-handed-off")
+async def hand_off_to_a_thread() -> None:
+    await run_in_threadpool(upstreams.compute, 0.01)
 
 
 @app.get("/health")

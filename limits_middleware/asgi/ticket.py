@@ -90,7 +90,7 @@ class Ticket(Admission):
             self._unanswered = request
             lane.on_time[request] = now
             control.active[lane] = None
-            if self._has_waited_for_a_seat:  # Its client may be about to give up.
+            if self._has_waited_for_a_seat or lane.watches_all:  # Its client may have left.
                 request.watch_client()
         return None
 

@@ -116,6 +116,9 @@ class Lane(Seats):
         """It was found to be just slow, so until then it is not measured again."""
         self.batch = math.inf
         """How many more the pacer lets in for now."""
+        self.watches_all = False
+        self.lost = 0
+        """The pacer may have every request's client watched, and count those that had left."""
         self.is_growing = False
         self._backlog: _Backlog | None = None
         self._lost_share = 0.0
@@ -175,6 +178,8 @@ class Lane(Seats):
         elif self.slowdown is not None:
             self.slowdown.outcomes.append(Outcome(now, seconds, request.has_left))
         self.answers += status > 0
+        if self.watches_all:
+            self.lost += request.has_left
         self._timed += self._timed < SAMPLE
         self.mean += (seconds - self.mean) / self._timed
         if self.mean < self.usual and self.state is WATCHING:

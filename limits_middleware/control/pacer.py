@@ -71,8 +71,7 @@ class Pacer:
         self._paced: set[Lane] = set()
         self._answers_before: dict[Lane, int] = {}
         self._thread_time_before = 0.0
-        self._cost_in_a_thread = 0.0
-        """A ``def`` handler that computes takes the interpreter's lock from the loop."""
+        self._costs_in_threads: dict[Lane, float] = {}
 
     def check(self, now: float) -> None:
         """Call it from a request, several times in a tick."""
@@ -88,11 +87,9 @@ class Pacer:
             self._begin(self._count, now)
 
     def _begin(self, count: _Count, now: float) -> None:
+        self._charge_for_threads(now - count.since)
         lanes = self._costly(now)
         answers = self._answers_of(lanes)
-        in_threads = self._answers_of([lane for lane in [*self._lanes] if lane.within is not None])
-        thread_time = _time_in_other_threads() - self._thread_time_before
-        self._cost_in_a_thread = thread_time / in_threads if in_threads else 0
         if answers * WORTH_PACING < now - count.since:  # Else they are too many to be costly.
             self._pace(lanes)
             if answers and not self._paced:
@@ -101,7 +98,24 @@ class Pacer:
         count.turns = 0
         self._start_measuring()
 
+    def _charge_for_threads(self, seconds: float) -> None:
+        """A thread that computes takes the interpreter's lock from the loop.
+
+        A ``def`` handler surely runs in one. An async handler may have handed its work to one, or
+        the thread may be a background job's. So that is charged only once its clients are leaving.
+        """
+        thread_time = _time_in_other_threads() - self._thread_time_before
+        charged = []
+        for lane in (lane for lane in [*self._lanes] if lane.usual >= WORTH_PACING):
+            if lane.within is not None or lane.lost > self._answers_of([lane]) / 2:
+                charged.append(lane)
+            lane.watches_all = thread_time > seconds / 2
+        each = thread_time / (self._answers_of(charged) or math.inf)
+        self._costs_in_threads = {lane: min(each, lane.usual) for lane in charged}
+
     def _start_measuring(self) -> None:
+        for lane in [*self._lanes]:
+            lane.lost = 0
         self._answers_before = {lane: lane.answers for lane in [*self._lanes]}
         self._thread_time_before = _time_in_other_threads()
 
@@ -119,13 +133,15 @@ class Pacer:
             lane
             for lane in [*self._lanes]
             if self._costs.get(lane, _Cost(lane.usual)).seconds >= WORTH_PACING
+            or self._costs_in_threads.get(lane, 0) >= WORTH_PACING
         ]
 
     def _pace(self, lanes: list[Lane]) -> None:
         for lane in lanes:
             if lane.is_enforced:
                 lane.batch = 0
-                self._costs.setdefault(lane, _Cost(min(lane.usual, BATCH)))
+                cost = self._costs.setdefault(lane, _Cost(min(lane.usual, BATCH)))
+                cost.seconds = max(cost.seconds, self._costs_in_threads.get(lane, 0))
                 self._paced.add(lane)
 
     def _count_turn(self, count: _Count) -> None:
@@ -143,6 +159,8 @@ class Pacer:
             self._let_in(count, now, has_caught_up=has_caught_up)
         elif has_caught_up:
             self._count = None
+            for lane in [*self._lanes]:
+                lane.watches_all = False
             self._count_at = now + TICK
             return
         count.loop.call_soon(partial(self._count_turn, count))
@@ -153,8 +171,7 @@ class Pacer:
         for lane in count.batch.keys() & self._costs.keys():
             cost = self._costs[lane]
             cost.seconds = each if cost.measured_at < 0 else max(each, cost.seconds / CLEAR_CHANGE)
-            if lane.within is not None:
-                cost.seconds = max(cost.seconds, min(self._cost_in_a_thread, lane.usual))
+            cost.seconds = max(cost.seconds, self._costs_in_threads.get(lane, -math.inf))
             cost.measured_at = now
         count.since = now
 

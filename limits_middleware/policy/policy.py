@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from types import MappingProxyType
 from typing import Any, Self, TypeVar, Unpack
@@ -76,6 +76,9 @@ class Policy:
         _check_names(explicit, [*(amount for amount, _ in uses), *explicit.values()])
         names = LimitTable(explicit, uses)
         process = ProcessSettings(**resolve_settings(PROCESS_SETTINGS, settings, names))
+        if names.source_of(process.budget) == "default" and process.budget > process.max_memory / 2:
+            # Measuring can miss the short peak of a parse, so the budget must fit the ceiling too.
+            process = replace(process, budget=process.max_memory // 2)
         default, compiled = compile_route(None, settings, names, process.max_drain), []
         for route in own_routes:
             with at(f"route {route.name!r}"):

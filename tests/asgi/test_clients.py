@@ -31,7 +31,7 @@ def by_name(scope):
             {"x-api-key": "b"},
         ),
         ("header:X-Api-Key", {}, {"x-api-key": ""}, {"x-api-key": "127.0.0.1"}),
-        (by_name, "SECRET", "SECRET", "b"),
+        (by_name, "ann", "ann", "b"),
     ],
 )
 async def test_who_counts_as_one_client(client, first, same, other, caplog):

@@ -95,13 +95,16 @@ def test_a_client_that_leaves_ends_the_request_quietly(caplog):
 
 
 async def test_lifespan_passes_through():
+    async def app(scope, receive, send):
+        seen.extend((scope, receive))
+        await send({"type": "lifespan.startup.complete"})
+
+    async def send(message):
+        seen.append(message)
+
     seen = []
-
-    async def app(*arguments):
-        seen.append(arguments)
-
-    await LimitsMiddleware(app)({"type": "lifespan"}, "receive", "send")
-    assert seen == [({"type": "lifespan"}, "receive", "send")]
+    await LimitsMiddleware(app)({"type": "lifespan"}, "receive", send)
+    assert seen == [{"type": "lifespan"}, "receive", {"type": "lifespan.startup.complete"}]
 
 
 def test_openai_errors():

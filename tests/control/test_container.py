@@ -82,6 +82,16 @@ def test_a_limit_with_no_statistics_counts_the_servers_own_memory(name, in_conta
     assert gauges(Policy()) == [900, pytest.approx(machine.own_memory() / MIB, 0.1)]
 
 
+def test_the_default_budget_fits_under_a_ceiling_that_is_given():
+    def budget(**settings):
+        return next(
+            row["value"] for row in Policy(**settings).inventory() if row["rule"] == "budget"
+        )
+
+    assert budget(max_memory="64 MiB") == 32 * MIB
+    assert budget(max_memory="64 MiB", budget="1 GiB") == 1024 * MIB
+
+
 def test_without_a_limit_it_is_the_machine_and_a_given_amount_is_for_this_process(in_container):
     in_container("0::/\n", {"memory.max": "max\n", "memory.stat": VERSION_2})
     assert gauges(Policy())[0] == pytest.approx(0.9 * machine.psutil.virtual_memory().total / MIB)

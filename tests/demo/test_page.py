@@ -105,7 +105,7 @@ def test_paging_both_ways_on_controls_that_stay_put_and_undoing(page, server, qu
         named(page, control).click()
         expect(listed).to_contain_text(f"This is page {number}.")
         expect(items).to_have_count(5 if number == 4 else 10)
-        places.add((place_of("Next page"), place_of("Forget")))
+        places.add((place_of("Next page"), place_of("Previous page")))
     assert len(places) == 1
     named(page, "Forget").first.dblclick()
     expect(named(page, "Undo")).to_be_visible()
@@ -185,6 +185,7 @@ def test_a_whole_load_run_shows_all_three_protections_and_leaves_nothing(page, s
         expect(page.locator(f"#chart-{key}")).to_contain_text(re.compile("peak [1-9]"))
     expect(page.locator("#chart-memory")).to_contain_text(re.compile(r"MiB, of a ceiling of 1 GiB"))
     assert totals(server) == before
+    expect(page.locator("#MAX_SERVICE_MEMORY")).to_contain_text("1 GiB")
 
 
 def test_an_outage_is_a_gap_and_the_page_follows_a_new_service(page, tmp_path):

@@ -266,14 +266,14 @@ def test_a_file_that_is_not_ours_is_left_as_it_is(tmp_path):
     Memory(tmp_path / "newer").close()
     for name, statement in {
         "other": "CREATE TABLE facts (x)",
-        "newer": "PRAGMA user_version = 4",
+        "newer": "PRAGMA user_version = 5",
     }.items():
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(statement)
     for name in ("text", "other", "newer"):
         before = (tmp_path / name).read_bytes()
         assert (
-            "schema version 4" if name == "newer" else "not a limits-demo database"
+            "schema version 5" if name == "newer" else "not a limits-demo database"
         ) in fails_to_start(tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import make_dataclass
 from datetime import date
 from enum import Enum
-from itertools import count
 from typing import Annotated, Any, Literal, NamedTuple, Optional
 
 import pytest
@@ -58,7 +57,7 @@ class Generator:
     """Each of its kinds gives a type, and a function that makes a mostly valid value for it."""
 
     def __init__(self, rng):
-        self.rng, self.calls, self._names = rng, [], count()
+        self.rng, self.calls, self._names = rng, [], iter(range(10**9))
         self._large = 0
         self._wrong = 0
 

@@ -72,7 +72,8 @@ def test_each_tenant_has_its_own_count_and_plan(caplog):
     assert statuses(http, *["key-acme-1"] * 4, content=b"x" * 50) == [200] * 3 + [429]
     assert plans == [None, "pro"]
     assert "(plan pro): 429 quota" in caplog.text
-    assert "acme" not in caplog.text
+    assert '[client "acme"]' in caplog.text
+    assert "key-" not in caplog.text
 
 
 def test_a_stranger_goes_on_by_address_and_gets_the_apps_own_answer(caplog):

@@ -289,3 +289,23 @@ def test_text_that_begins_like_an_image_is_text(text):
         source = {"type": "text", "media_type": "text/plain", "data": data}
         body = dumps({"messages": [{"content": [{"type": "document", "source": source}]}]})
         assert send(Policy.preset("anthropic"), body, request="POST /v1/messages")[0].status == 200
+
+
+@pytest.mark.parametrize(
+    ("limit", "met"),
+    [
+        ("LLM_MAX_BODY", "LLM_MAX_BATCH_BODY"),
+        ("LLM_MAX_FILES", "LLM_MAX_BATCH_FILES"),
+        ("LLM_MAX_TOTAL_FILE_BYTES", "LLM_MAX_BATCH_FILE_BYTES"),
+        ("LLM_MAX_TOTAL_PIXELS", "LLM_MAX_BATCH_PIXELS"),
+        ("LLM_MAX_BATCH_VALUES", "LLM_MAX_BATCH_VALUES"),
+    ],
+)
+def test_a_limit_that_is_tightened_for_one_request_holds_for_a_batch(limit, met):
+    image = {"type": "image", "source": {"data": b64encode(png_claiming(9, 9)).decode()}}
+    body = dumps({"requests": [{"params": {"messages": [{"content": [image]}]}}] * 3})
+    refusals = []
+    policy = Policy.preset("anthropic", limits={limit: 2})
+    guard = LimitsMiddleware(Spy(), policy, on_refusal=lambda one, _: refusals.append(one.limit))
+    asyncio.run(call(guard, body, request="POST /v1/messages/batches"))
+    assert refusals == [met]
