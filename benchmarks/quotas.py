@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-import os
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
-from unittest.mock import patch
 
 import valkey
 
@@ -19,10 +19,13 @@ from benchmarks.speed import prose, race, reader, request
 from limits_middleware import LimitsMiddleware, Policy
 
 ROOMY = ["1,000,000,000 requests/hour", "1 TiB/hour"]
-TIMES, PHASE, WORKERS = 100, 4, 4
+SHORT = ["1,000,000,000 requests/minute", "1 TiB/minute"]
+TIMES = 100
+PHASE = 4
+WORKERS = 4
 
 
-async def added(store: StoreServer) -> list[list[str]]:
+async def added(store: StoreServer, file: Path) -> list[list[str]]:
     async def ping() -> None:
         for _ in range(TIMES):
             client.ping()
@@ -35,12 +38,15 @@ async def added(store: StoreServer) -> list[list[str]]:
         return stats["calls"], stats["usec"]
 
     client, body = valkey.from_url(store.url), prose(2, 93)  # type: ignore[no-untyped-call]
-    policies = (Policy(), Policy(quota=ROOMY), Policy(quota=ROOMY, quota_store=store.url))
+    policies = (
+        Policy(quota=ROOMY, quota_store=str(file)),
+        Policy(),
+        Policy(quota=SHORT),
+        Policy(quota=ROOMY, quota_store=store.url),
+    )
     apps = [LimitsMiddleware(reader, policy) for policy in policies]
-    with patch("limits_middleware.machine.master", os.getpid):  # as in one of several workers
-        await request(worker := LimitsMiddleware(reader, policies[1]), body)()
     in_file, none, local, stored, burst, round_trip = await race(
-        *(request(app, body, times=TIMES) for app in (worker, *apps)), at_once, ping, seconds=3
+        *(request(app, body, times=TIMES) for app in apps), at_once, ping, seconds=3
     )
     before = calls()
     await request(apps[-1], body, times=1000)()
@@ -48,7 +54,7 @@ async def added(store: StoreServer) -> list[list[str]]:
     assert count == 1000, "each request takes one round trip"
     return [
         ["added in process", f"{1e6 * (local - none) / TIMES:.0f}"],
-        ["added with the workers' file", f"{1e6 * (in_file - none) / TIMES:.0f}"],
+        ["added with the file", f"{1e6 * (in_file - none) / TIMES:.0f}"],
         ["added with the store", f"{1e6 * (stored - none) / TIMES:.0f}"],
         ["the same, for each of 100 requests at once", f"{1e6 * (burst - none) / TIMES:.0f}"],
         ["a bare PING", f"{1e6 * round_trip / TIMES:.0f}"],
@@ -101,10 +107,10 @@ async def over_workers(server: Server) -> list[str]:
     return [f"{count:,}" for count in (statuses.total(), statuses[200], statuses[429])]
 
 
-def counted(store: StoreServer) -> list[list[str]]:
+def counted(store: StoreServer, file: Path) -> list[list[str]]:
     rows = []
     command = asgi("uvicorn", "benchmarks.busy_app:build", "--factory", "--workers", str(WORKERS))
-    for name, url in (("the workers' file", None), ("the store", store.url)):
+    for name, url in (("the file", str(file)), ("the store", store.url)):
         settings = json.dumps({"quota": "5000/day", "quota_store": url})
         with running(command, {"GUARD": "ours", "SETTINGS": settings, "PYTHONPATH": "."}) as server:
             rows.append([name, *asyncio.run(over_workers(server))])
@@ -112,12 +118,13 @@ def counted(store: StoreServer) -> list[list[str]]:
 
 
 def main() -> None:
-    with StoreServer() as store:
-        table("Two quotas on a 300 B request", ["", "µs"], asyncio.run(added(store)))
+    with StoreServer() as store, TemporaryDirectory() as folder:
+        costs = asyncio.run(added(store, Path(folder, "one.sqlite")))
+        table("Two quotas on a 300 B request", ["", "µs"], costs)
         table(
             "A quota of 5,000 over four workers",
             ["Counted in", "Sent", "Admitted", "429"],
-            counted(store),
+            counted(store, Path(folder, "four.sqlite")),
         )
         with busy_app("ours", quota=ROOMY, quota_store=store.url) as server:
             rows = asyncio.run(under_load(server, store))

@@ -3,10 +3,10 @@
 from limits_middleware import limits
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.handler import limit_exceeded_handler
-from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.batches import Batch, aread_batches, read_batches
 from limits_middleware.fastapi.protect import guard_of, protect
 from limits_middleware.limits import Limit
+from limits_middleware.middleware import LimitsMiddleware
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.route import RoutePolicy
 from limits_middleware.policy.schemas.annotate import annotate_openapi

@@ -19,6 +19,7 @@ from mcp import Client
 
 from benchmarks.servers import ROOT, asgi, demo, running
 from limits_middleware import Policy, Rule
+from limits_middleware.limits import memory_service
 from limits_middleware.refusal import format_amount
 from limits_middleware.rules.options import (
     OPTIONS,
@@ -33,6 +34,7 @@ from tests.support.pictures import data_url, png_claiming
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIMITS_PAGE = ROOT / "docs" / "limits.md"
+DEMO_PAGE = ROOT / "docs" / "demo.md"
 POLICY_PAGE = ROOT / "docs" / "policy.md"
 ORIGIN = {"origin": "https://app.example", "content-type": "application/json"}
 
@@ -200,29 +202,26 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in slugs, (page, target, anchor)
 
 
-def limits_page():
+def limits_page(page):
+    """The demo's own limits are on its page, and the others on theirs."""
     policy = Policy()
     rows = {row["limit"]: row for row in policy.inventory(whole_table=True)}
-    text = LIMITS_PAGE.read_text().partition("|---|---|---|---|\n")
+    names = [n for n in policy.limits if hasattr(memory_service, n) == (page is DEMO_PAGE)]
+    before, rule, _ = page.read_text().rpartition("|---|---|---|---|\n")
     lines = []
-    for row in (rows[name] for name in policy.limits):
-        value = (
-            "varies"
-            if row["limit"] in ("DEFAULT_BUDGET", "DEFAULT_MAX_MEMORY")
-            else "off"
-            if row["value"] is None
-            else format_amount(row["value"], row["unit"])
-        )
+    for row in (rows[name] for name in names):
+        value = "off" if row["value"] is None else format_amount(row["value"], row["unit"])
+        value = "varies" if row["limit"] in ("DEFAULT_BUDGET", "DEFAULT_MAX_MEMORY") else value
         past = row["overflow"].replace("setting", "")
         lines.append(f"| {row['limit']} | {value} | {past} | {row['reason']} |\n")
-    return "".join((*text[:2], *lines))
+    return "".join((before, rule, *lines))
 
 
 def described(kind):
     """The docstring of each of a class's fields, as Markdown."""
     [definition] = ast.parse(inspect.getsource(kind)).body
     for field, after in pairwise(definition.body):
-        if isinstance(field, ast.AnnAssign):
+        if isinstance(field, ast.AnnAssign) and OPTIONS[field.target.id].is_public:
             yield field.target.id, after.value.value.replace("``", "`")
 
 
@@ -290,10 +289,12 @@ def policy_page():
 
 
 def test_the_tables_are_the_codes():
-    assert LIMITS_PAGE.read_text() == limits_page()
+    for page in (LIMITS_PAGE, DEMO_PAGE):
+        assert page.read_text() == limits_page(page)
     assert POLICY_PAGE.read_text() == policy_page()
 
 
 if __name__ == "__main__":
-    LIMITS_PAGE.write_text(limits_page())
+    for page in (LIMITS_PAGE, DEMO_PAGE):
+        page.write_text(limits_page(page))
     POLICY_PAGE.write_text(policy_page())

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+import orjson
 from pydantic import Field
 
 from demo_app.errors import Problem
@@ -148,7 +149,7 @@ class Forget(InWorkspace):
     id: Words
     """A fact's id, an edge's id or a retrieval handle; at most {MAX_NAME_BYTES}."""
     copy_wanted: bool = Field(default=False, alias="copy")
-    """For a fact: also give it and its links as records, which an import brings back."""
+    """For a fact: also give it and its links as JSON Lines, which an import brings back."""
 
 
 @operation(Forget, {"id": NAME}, "deletes")
@@ -157,5 +158,7 @@ def forget(context: Context, given: Forget) -> Result:
     with context.database.write() as db:
         is_there = given.workspace in (None, graph.workspace_of(db, given.id))
         deleters = (facts.delete, sources.delete, graph.delete_edge)
-        copy = {"copy": records.of_fact(db, given.id)} if given.copy_wanted and is_there else {}
+        kept = records.of_fact(db, given.id) if given.copy_wanted and is_there else []
+        # It is text, since a reader of JSON may round a large number in the metadata.
+        copy = {"copy": b"\n".join(map(orjson.dumps, kept)).decode()} if kept else {}
         return {"found": is_there and any(delete(db, given.id) for delete in deleters)} | copy

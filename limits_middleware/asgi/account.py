@@ -44,16 +44,19 @@ class Account:
         self._route = route = request.route
         self._size = verdict.size
         self._path = scope["path"]
-        self._name = gate.view.name_of(scope) if route.has_token_quota else ""
+        self._name = (gate.view.name_of(scope) or route.name) if route.has_token_quota else ""
         self._final: set[str] = set()
         """The units that nothing but the app may settle again."""
         self._quotas = [quota for quota in route.quotas if quota.owner or not is_probe(scope)]
         self._lenient: list[Quota] = []
         tokens = 0
-        if route.plan.json.token_roles:
+        has_roles = bool(route.plan.json.token_roles)
+        is_a_presets_call = route.settings.optional and scope["type"] == "http"
+        if has_roles or (is_a_presets_call and route.has_token_quota):
             self.meter = Meter(verdict.tokens or Tokens())
             tokens = estimate(verdict.tokens or Tokens(), self._expected_output())
-        elif request.policy.compiled.has_preset and self._name not in gate.token_users:
+        is_known_to_use_tokens = has_roles or self._name in gate.token_users
+        if request.policy.compiled.has_preset and not is_known_to_use_tokens:
             self._lenient = [one for one in self._quotas if one.unit == "tokens" and not one.owner]
         if "app_root_path" in scope:
             gate.counts.name_by(scope["root_path"].removeprefix(scope["app_root_path"]))
@@ -88,7 +91,7 @@ class Account:
         for unit, amount in amounts.items():
             if is_final or unit not in self._final:
                 self.reservation.settled[unit] = amount
-        if amounts.get("tokens") and self.meter is None:
+        if amounts.get("tokens"):
             self._gate.token_users.add(self._name)
         if is_final:
             self._final.update(amounts)

@@ -1,6 +1,7 @@
 """Who is asking. A client's key is for counting, and its name is for people."""
 
-from collections.abc import Mapping
+from base64 import b64decode
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from ipaddress import ip_address
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 from uuid import UUID
 
+from starlette.requests import cookie_parser
 from starlette.types import Scope
 
 from limits_middleware.capacity.pool import ClientKey
@@ -19,6 +21,7 @@ _PUBLIC_HEADERS = (b"host", b"origin", b"referer")  # These may well have a tena
 _SHORTEST_SECRET = 8  # bytes; a shorter name could be part of a header by chance
 _LONGEST_SHOWN = 100  # bytes
 _SHOWN_DIGITS = 8
+_MOST_PARAMETERS = 32  # The rest of a query is looked at as one.
 _NETWORK_BYTES = 8  # One IPv6 subscriber has a whole /64.
 _TEREDO, _SIX_TO_FOUR = b"\x20\x01\0\0", b"\x20\x02"
 _ENDING_IN_IPV4 = (
@@ -90,12 +93,33 @@ def key_of(client: object) -> ClientKey | None:
 def shown_name(name: _Name, scope: Scope) -> str:
     """The name as it is. But one that the request itself carries may be a key or a token."""
     text = name if isinstance(name, bytes) else str(name).encode("utf-8", "surrogatepass")
-    values = [value for key, value in scope["headers"] if key.lower() not in _PUBLIC_HEADERS]
-    values.append(unquote_to_bytes(scope.get("query_string", b"")))
     is_long = len(text) >= _SHORTEST_SECRET
-    if len(text) > _LONGEST_SHOWN or text in values or (is_long and text in b"\n".join(values)):
+    is_carried = any(
+        text == value
+        or (is_long and text in value)
+        or (len(value) >= _SHORTEST_SECRET and value in text)
+        for value in _carried(scope)
+    )
+    if is_carried or len(text) > _LONGEST_SHOWN:
         return f"#{blake2b(text, digest_size=16).hexdigest()[:_SHOWN_DIGITS]}"
     return text.decode("utf-8", "replace")
+
+
+def _carried(scope: Scope) -> Iterator[bytes]:
+    """The request's headers and query, both as they are sent and as an app would decode them."""
+    for key, value in scope["headers"]:
+        name = key.lower()
+        if name not in _PUBLIC_HEADERS:
+            yield value
+        if name == b"cookie":
+            yield from (one.encode() for one in cookie_parser(value.decode("latin-1")).values())
+        elif name.endswith(b"authorization"):
+            scheme, _, credentials = value.partition(b" ")
+            yield credentials
+            with suppress(ValueError):
+                yield b64decode(credentials) if scheme.lower() == b"basic" else b""
+    for pair in scope.get("query_string", b"").split(b"&", _MOST_PARAMETERS):
+        yield unquote_to_bytes(pair.partition(b"=")[2].replace(b"+", b" "))
 
 
 def shown_address(key: ClientKey) -> str:

@@ -29,14 +29,16 @@ _DRY_RUN_SHARE = 1 / 8  # of the budget
 class Gate:
     """All of it comes from the first policy, and stays. ``guard`` is the middleware."""
 
-    def __init__(self, guard: Any, policy: Policy, policy_for: object, observer: Observer) -> None:
+    def __init__(
+        self, guard: Any, view: AppView, policy: Policy, policy_for: object, observer: Observer
+    ) -> None:
         self.guard = guard
         self.policy = policy
         self.observer = observer
         self.has_metrics = observer.metrics is not None
         self.limits = policy.limits
         self.process = process = policy.compiled.process
-        self.view = guard.app if isinstance(guard.app, AppView) else AppView(guard.app)
+        self.view = view
         observer.log.is_silent = self.view.is_silent
         self.capacity = Capacity(process, self.limits.SMALL_REQUEST_COST)
         # A dry run takes nothing from others: it has some memory of its own, and never waits.
@@ -50,10 +52,10 @@ class Gate:
             self.hooks = Hooks(process.client, policy_for, observer, self.view)
         self.plans: WeakSet[Policy] | None = None if policy_for is None else WeakSet()
         """Those that ``policy_for`` has given so far."""
-        kind = type(innermost(guard.app)).__name__
+        kind = type(innermost(view.app)).__name__
         self.counts = CountKeeper(process.quota_store, kind, self.limits, observer)
         self.token_users: set[str] = set()
-        """The routes outside a preset that have settled tokens."""
+        """The routes that have been seen to use tokens."""
         observer.started(self.control)
 
     async def follow_lifespan(self, message: Message) -> None:

@@ -19,7 +19,7 @@ async def limit_exceeded_handler(connection: HTTPConnection, error: Exception) -
     refusal, admission = error.refusal, connection.scope.get("limits")
     ticket = admission if isinstance(admission, Ticket) else None
     if ticket is not None:
-        ticket.gate.observer.refused(ticket.route, refusal, connection.scope, enforced=True)
+        ticket.report_refusal(refusal, connection.scope, enforced=True)
     if isinstance(connection, WebSocket):
         message = ticket and ticket.message(refusal)
         if message and connection.application_state is WebSocketState.CONNECTED:

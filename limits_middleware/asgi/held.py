@@ -8,7 +8,7 @@ from limits_middleware.asgi.intake import Intake
 from limits_middleware.asgi.listener import ClientLeft
 from limits_middleware.asgi.rewrite import call_app
 from limits_middleware.asgi.ticket import Ticket
-from limits_middleware.capacity.buffer import Buffer, expect_to_spool
+from limits_middleware.capacity.buffer import Buffer
 from limits_middleware.loops import within
 from limits_middleware.refusal import LimitExceeded
 from limits_middleware.scan.glance import glance
@@ -101,15 +101,15 @@ class HeldBody(Body):
 
     async def _ends_next(self, arrivals: list[Arrival]) -> bool:
         """Whether the body ends after its first message. Some servers send the end by itself."""
-        lease, deadline = self.ticket.lease, Deadline(self.ticket.route)
+        deadline = Deadline(self.ticket.route)
         try:
             data = deadline.count(*arrivals[0]).get("body", b"")
         except LimitExceeded:
             return False  # The full reading comes to the same refusal, and knows how to send it.
-        if not lease.try_take(lease.capacity.small_bodies, len(data)):
+        if not self.ticket.try_keep(len(data)):
             return False
         arrivals.append(await within(deadline.seconds, self.receive))
-        lease.release([lease.capacity.small_bodies])
+        self.ticket.stop_keeping()
         end = arrivals[1][0]
         if end and end["type"] == "http.request" and not (end.get("body") or end.get("more_body")):
             self._last = {**end, "body": data}
@@ -117,23 +117,16 @@ class HeldBody(Body):
 
     async def _read_in_full(self, arrivals: list[Arrival]) -> Verdict:
         self.buffer = Buffer(self.ticket.lease, self.ticket.gate.process.spool_after)
-        await (intake := self.inspect()).advance()
-        await self._refuse_if_hopeless(intake)
+        intake = self.inspect()
+        await intake.advance()
+        try:
+            await self.ticket.check_before_reading(self.headers, self.scope)
+        except LimitExceeded as error:
+            intake.fail(error.refusal)
         while arrivals or not (self.ended or intake.refusal):
             await self._receive_into(intake, arrivals)
             await intake.advance()
         return intake.verdict()
-
-    async def _refuse_if_hopeless(self, intake: Intake) -> None:
-        """A body isn't worth reading if its client has no quota or no disk left for it."""
-        ticket, length = self.ticket, self.headers.length
-        try:
-            if ticket.route.quotas:
-                await ticket.check_quotas(self.headers.least_size, self.scope)
-            if length > ticket.gate.process.spool_after:
-                expect_to_spool(ticket.lease, length)
-        except LimitExceeded as error:
-            intake.fail(error.refusal)
 
     async def _receive_into(self, intake: Intake, arrivals: list[Arrival]) -> None:
         if message := await self.receive_in_time(intake, arrivals.pop(0) if arrivals else None):

@@ -67,9 +67,8 @@ class _Streamed(Body):
 
     async def watch(self) -> None:
         """A disconnect comes after the body, so this reads ahead, as far as a small body goes."""
-        lease, size = self.ticket.lease, sum(len(m.get("body", b"")) for m in self._unchecked)
-        pool = lease.capacity.small_bodies
-        if self.intake and (pool in lease.held or lease.try_take(pool, STEP_BYTES)):
+        size = sum(len(message.get("body", b"")) for message in self._unchecked)
+        if self.intake and self.ticket.try_keep(STEP_BYTES):
             while size < STEP_BYTES and len(self._unchecked) < _MOST_READ_AHEAD:
                 self.asked = True
                 if (message := await self.receive())["type"] != "http.request":
@@ -89,9 +88,7 @@ class _Checked(_Streamed):
 
     async def run(self, app: ASGIApp, send: Send) -> None:
         ticket, intake, self._server_send = self.ticket, self.intake, send
-        ticket.lease.release(
-            [ticket.lease.capacity.small_bodies]
-        )  # What it read ahead goes on now.
+        ticket.stop_keeping()  # What it read ahead goes on now.
         if ticket.verdict.refusal is not None:
             intake.fail(ticket.verdict.refusal)
         try:

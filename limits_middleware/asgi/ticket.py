@@ -10,6 +10,7 @@ from limits_middleware.asgi.account import Account
 from limits_middleware.asgi.admission import Admission
 from limits_middleware.asgi.filler import is_filler
 from limits_middleware.asgi.gate import Gate
+from limits_middleware.capacity.buffer import expect_to_spool
 from limits_middleware.capacity.lease import Lease, Transport
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.capacity.seats import Seats
@@ -23,6 +24,7 @@ from limits_middleware.policy.policy import Policy
 from limits_middleware.refusal import LimitExceeded, Refusal, past
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.scan.glance import NO_BODY
+from limits_middleware.scan.headers import BodyHeaders
 from limits_middleware.scan.verdict import Verdict
 
 
@@ -99,6 +101,8 @@ class Ticket(Admission):
     ) -> Refusal | None:
         """A WebSocket has no lane. Its handshake takes the seat, and each message its cost."""
         self.verdict = verdict
+        if is_handshake:
+            self.lease.try_take(self.lease.capacity.sockets, 1)
         return verdict.refusal or await self._take_everything(transport, seated=is_handshake)
 
     async def take_thread(self, scope: Scope, transport: Transport) -> None:
@@ -175,6 +179,21 @@ class Ticket(Admission):
         await take_room(self.lease, transport, seats, cost, demand)
         self._has_waited_for_a_seat = is_seated and self.lease.waited > 0
 
+    def try_keep(self, size: int) -> bool:
+        """Charge for a few bytes that a transport keeps outside a Buffer."""
+        pool = self.lease.capacity.small_bodies
+        return pool in self.lease.held or self.lease.try_take(pool, size)
+
+    def stop_keeping(self) -> None:
+        self.lease.release([self.lease.capacity.small_bodies])
+
+    async def check_before_reading(self, headers: BodyHeaders, scope: Scope) -> None:
+        """Raises LimitExceeded if the client has no quota, or no disk, left for such a body."""
+        if self.route.quotas:
+            await Account(self, Verdict(size=headers.least_size), scope).reservation.check()
+        if headers.length > self.gate.process.spool_after:
+            expect_to_spool(self.lease, headers.length)
+
     def add_cost(self, cost: int) -> None:
         """For what a request turns out to need once it runs. It can't wait, so others must."""
         self.verdict = self.verdict._replace(cost=self.verdict.cost + cost)
@@ -195,10 +214,6 @@ class Ticket(Admission):
             account.follow(self.account)
         self.account = account
         self._opening = None
-
-    async def check_quotas(self, size: int, scope: Scope) -> None:
-        """Raises LimitExceeded if a body of this size wouldn't fit."""
-        await Account(self, Verdict(size=size), scope).reservation.check()
 
     # Going out
 
@@ -272,10 +287,15 @@ class Ticket(Admission):
         if refusal is not None:
             if refusal.status in (429, 503):
                 gate.look_for_proxy(scope, self.lease.client)
-            cause = self.lease.trouble
-            gate.observer.refused(route, refusal, scope, enforced=route.enforced, cause=cause)
+            self.report_refusal(refusal, scope, enforced=route.enforced)
         elif gate.has_metrics or not route.enforced:
             gate.observer.admitted(route, self.verdict, self.lease.waited)
+
+    def report_refusal(self, refusal: Refusal, scope: Scope, *, enforced: bool) -> None:
+        name = self.gate.view.name_of(scope).partition(" | ")[0]
+        self.gate.observer.refused(
+            self.route, refusal, scope, name=name, enforced=enforced, cause=self.lease.trouble
+        )
 
     def reply(self, refusal: Refusal) -> Reply:
         if callable(errors := self.route.settings.errors):

@@ -30,7 +30,6 @@ async def converse(
 ) -> None:
     send = ticket.following(send) if ticket.route.quotas else send
     route, socket = ticket.route, _Socket(ticket, scope, receive, send)
-    ticket.lease.try_take(ticket.lease.capacity.sockets, 1)
     refusal = await ticket.admit_on_a_socket(await socket.handshake(), socket, is_handshake=True)
     if refusal is not None or route.plan.query is not None or route.has_seats:
         ticket.report(scope)

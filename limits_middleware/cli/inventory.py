@@ -29,7 +29,8 @@ def run(options: Namespace) -> int:
         print()
     for row in rows:
         row["route"] = row["route"] and shown_name(row["route"])
-        row["value"] = "none" if row["value"] is None else format_amount(row["value"], row["unit"])
+        off = "auto" if row["overflow"] == "auto" else "none"
+        row["value"] = off if row["value"] is None else format_amount(row["value"], row["unit"])
     columns: tuple[str, ...] = ("route", "path", "rule", "value", "overflow", "limit", "source")
     columns += ("pool",) if any(row["pool"] for row in rows) else ()
     print_table(
@@ -42,7 +43,7 @@ def _routes(app: object, policy: Policy) -> list[dict[str, Any]]:
     protection = next(filter(None, map(protection_of, layers(app))), None)
     return [
         _treatment(served, method, policy)
-        | {"validation": "bounded" if protection and protection.bounds(served) else "as it is"}
+        | {"validation": "bounded" if protection and protection.bounds(served) else "unchanged"}
         for served in served_by(app)
         for method in served.named_methods or [""]
     ]

@@ -7,10 +7,11 @@ import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from inspect import signature
+from typing import TYPE_CHECKING, Any
 
-from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import OK, USAGE, UsageError, load_app, require_extra
+from limits_middleware.middleware import LimitsMiddleware
 from limits_middleware.observe.log import logger
 from limits_middleware.policy.policy import Policy
 from limits_middleware.rules.amounts import UNLIMITED
@@ -41,24 +42,22 @@ def _run_workers(options: Namespace, config: "Config") -> int:
     import uvicorn
     from uvicorn.supervisors import Multiprocess
 
-    def pass_on(supervisor: Multiprocess) -> None:
-        """uvicorn would restart them, and a mistake in the file would then stop the service."""
-        for pid in filter(None, (worker.pid for worker in supervisor.processes)):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGHUP)
+    class Reloading(Multiprocess):
+        def handle_hup(self) -> None:
+            """uvicorn would restart them, and a mistake in the file would then stop the service."""
+            for pid in filter(None, (worker.pid for worker in self.processes)):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGHUP)
 
     _guarded(options, config)  # This finds any mistake before the workers do.
-    if options.policy:
-        Multiprocess.handle_hup = pass_on  # type: ignore[method-assign,assignment]
     os.environ[_OPTIONS] = json.dumps({key: getattr(options, key) for key in _FOR_WORKERS})
-    uvicorn.run(
-        f"{__name__}:{app_of_a_worker.__name__}",
-        factory=True,
-        host=options.host,
-        port=options.port,
-        workers=options.workers,
-        ws_max_size=config.ws_max_size,
-    )
+    config.app = f"{__name__}:{app_of_a_worker.__name__}"
+    config.factory = True
+    config.workers = options.workers
+    given: dict[str, Any] = {"sockets": [config.bind_socket()]}
+    if "target" in signature(Multiprocess).parameters:  # An older uvicorn needs to be told.
+        given["target"] = uvicorn.Server(config).run
+    (Reloading if options.policy else Multiprocess)(config, **given).run()
     return OK
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from limits_middleware.apps.django import django_routes
 from limits_middleware.apps.layers import layers
 from limits_middleware.apps.routes import served_by
-from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.cli.common import UsageError, load_app, require_extra
 from limits_middleware.fastapi.parameters import operations_of
 from limits_middleware.fastapi.routes import protection_of
@@ -17,6 +16,7 @@ from limits_middleware.learn import folder
 from limits_middleware.learn.operations import operations_in
 from limits_middleware.learn.recording import Recording
 from limits_middleware.learn.tree import RouteSizes
+from limits_middleware.middleware import LimitsMiddleware
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.schemas.operations import Operation, operations
 
@@ -85,7 +85,7 @@ def policy_of_app(name: str) -> Policy:
             for added in getattr(app, "user_middleware", ()):
                 if added.cls is LimitsMiddleware:
                     return next(iter(added.args), added.kwargs.get("policy")) or Policy()
-    raise UsageError(f"{name} has no guard. Protect it, or give the policy with --policy.")
+    raise UsageError(f"{name} has no guard of its own. Protect it, or name a policy's file.")
 
 
 def _document(path: Path) -> Any:

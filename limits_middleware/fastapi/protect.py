@@ -5,8 +5,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from limits_middleware.apps.layers import layers
-from limits_middleware.asgi.middleware import LimitsMiddleware, check_arguments
 from limits_middleware.fastapi.routes import protection_of
+from limits_middleware.middleware import LimitsMiddleware, check_arguments
 from limits_middleware.policy.policy import Policy
 
 if TYPE_CHECKING:

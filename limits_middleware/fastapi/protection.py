@@ -21,7 +21,6 @@ from limits_middleware.apps.routes import Served
 from limits_middleware.asgi.clients import address_of
 from limits_middleware.asgi.handler import limit_exceeded_handler
 from limits_middleware.asgi.held import receive_first, take_thread_first
-from limits_middleware.asgi.middleware import LimitsMiddleware
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.asgi.view import AppView
 from limits_middleware.capacity.lease import Lease
@@ -32,6 +31,7 @@ from limits_middleware.fastapi.lookup import Lookup, LookupRun
 from limits_middleware.fastapi.outermost import Outermost, Visit
 from limits_middleware.fastapi.routes import VISIT, RouteTree
 from limits_middleware.learn.recording import save_sizes
+from limits_middleware.middleware import LimitsMiddleware
 from limits_middleware.policy.compiled import Route, unreachable_caps
 from limits_middleware.policy.matching import Match, Router
 from limits_middleware.policy.merge import merge_routes
@@ -297,7 +297,8 @@ class Protection(AppView):
         return visit.compiled.route  # type: ignore[no-any-return]
 
     def name_of(self, scope: Scope) -> str:
-        return scope[VISIT].route.name  # type: ignore[no-any-return]
+        route: AppRoute | None = scope[VISIT].route
+        return "" if route is None else route.name
 
     def needs_thread(self, scope: Scope) -> bool:
         return scope[VISIT].route.found.served.needs_thread  # type: ignore[no-any-return]

@@ -11,9 +11,8 @@ from limits_middleware.learn.tree import MOST_KEYS, Field, RouteSizes, looks_lik
 from limits_middleware.learn.walking import (
     JsonWalk,
     Steps,
+    form_fields,
     lines_of,
-    multipart_fields,
-    urlencoded_fields,
 )
 from limits_middleware.policy.compiled import Route
 from limits_middleware.rules.amounts import UNLIMITED
@@ -57,7 +56,7 @@ class Measuring:
         if whole.samples < 3 or whole.samples % 100 == 0:
             self._route.caps = _caps_of(sample.in_force)
         if sample.query:
-            self._note_pairs("query", urlencoded_fields(sample.query))
+            self._note_pairs("query", form_fields(sample.query))
         if sample.size:
             try:
                 format = (
@@ -80,7 +79,7 @@ class Measuring:
     def _read(self, body: bytes, headers: BodyHeaders, route: Route) -> str:
         """Returns the body's format."""
         if headers.names_a_boundary:
-            self._note_pairs("form", multipart_fields(body, headers.types[0]))
+            self._note_pairs("form", form_fields(body, headers.types[0]))
             return "form"
         start = len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0
         if any(word in headers.media_type for word in _LINES):
@@ -89,7 +88,7 @@ class Measuring:
                 self._note(self._route.whole, "line", end - line_start)
             return "jsonl"
         if headers.is_form and not _OPENS_LIKE_JSON.match(body):
-            self._note_pairs("form", urlencoded_fields(body))
+            self._note_pairs("form", form_fields(body))
             return "form"
         is_json = route.settings.format == "json" or bool(route.rules.get("fields"))
         # An upload may happen to be JSON. curl and browsers label JSON as a form or as text.

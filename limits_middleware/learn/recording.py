@@ -3,22 +3,19 @@
 from collections.abc import Awaitable
 from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from anyio import to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.apps.naming import guessed_name
+from limits_middleware.asgi.gate import Gate
+from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.learn.measuring import Sample
 from limits_middleware.learn.recorder import Recorder
 from limits_middleware.learn.tree import RECURRENCE
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.scan.headers import BodyHeaders, parse_length
-
-if TYPE_CHECKING:
-    from limits_middleware.asgi.gate import Gate
-    from limits_middleware.asgi.ticket import Ticket
 
 _MOST_STRANGERS = 10_000
 
@@ -29,7 +26,7 @@ async def save_sizes(app: ASGIApp) -> None:
 
 
 class Recording:
-    def __init__(self, app: ASGIApp, gate: "Gate", folder: Path) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, folder: Path) -> None:
         self.app, self._gate, self.folder = app, gate, folder
         self._times_seen: dict[str, int] = {}
         try:
@@ -62,7 +59,7 @@ class Recording:
             await save_sizes(self)
         await send(message)
 
-    def _recurring(self, scope: Scope, ticket: "Ticket") -> str:
+    def _recurring(self, scope: Scope, ticket: Ticket) -> str:
         """A route that the app doesn't show is like a key: it counts once it has recurred."""
         name = guessed_name(scope["method"], self._gate.view.path_of(scope), ticket.route.matches)
         times = self._times_seen[name] = self._times_seen.pop(name, 0) + 1
@@ -85,7 +82,7 @@ class _Copy:
         self,
         recorder: Recorder,
         route: str,
-        ticket: "Ticket",
+        ticket: Ticket,
         scope: Scope,
         receive: Receive,
         send: Send,

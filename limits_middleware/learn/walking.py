@@ -6,24 +6,28 @@ loop until it ended. So JSON goes through the scanner, and the walk pauses now a
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from functools import cache
+from itertools import chain
 from time import sleep
 from typing import NamedTuple, TypeAlias, TypeVar
-from urllib.parse import unquote_to_bytes
 
+from limits_middleware.policy.policy import Policy
+from limits_middleware.refusal import LimitExceeded
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.table import FREE, Cap, Table
-from limits_middleware.scan.formats.part_headers import read_boundary, read_part
+from limits_middleware.scan.fields import FormFields
+from limits_middleware.scan.formats import form
+from limits_middleware.scan.headers import URLENCODED, BodyHeaders
 from limits_middleware.scan.json.engine import prepare
 from limits_middleware.scan.json.events import CLOSE, OPEN
+from limits_middleware.scan.plan import Plan
 from limits_middleware.scan.steps import STEP_BYTES
+from limits_middleware.scan.verdict import Findings
 
 T = TypeVar("T")
 
 _DEEPEST = 512
 _STEPS_BETWEEN_PAUSES, _PAUSE = 500, 0.0002  # The pause, in seconds, hands the interpreter over.
-_PAIR = re.compile(rb"(?=[^&])([^=&]*+)(=[^&]*+)?")
-_LONGEST_NAME = 200
 _BRACKET = ord("[")
 _KINDS = {ord('"'): "string", ord("["): "array", ord("{"): "object"}
 
@@ -90,25 +94,41 @@ class JsonWalk:
                 event = scanner.resume()
 
 
-def urlencoded_fields(text: bytes) -> Iterator[tuple[bytes, int]]:
-    """Each name, with its value's size. A piece without = may be a token, so it has no name."""
-    for pair in _pausing(_PAIR.finditer(text)):
-        start, end = (pair.start(2) + 1, pair.end(2)) if pair.start(2) >= 0 else pair.span(1)
-        name = text[pair.start() : min(pair.end(1), pair.start() + _LONGEST_NAME)]
-        size = max(end - start - 2 * text.count(b"%", start, end), (end - start) // 3)
-        yield unquote_to_bytes(name.replace(b"+", b" ")) if pair.start(2) >= 0 else b"", size
+class _Sizes(FormFields):
+    """In place of measuring each field against rules, it notes the field's name and size."""
+
+    def __init__(self) -> None:
+        self.found: list[tuple[bytes, int]] = []
+
+    def name(self, name: bytes, **_: bool) -> None:
+        self._name = name
+        self._bytes = 0
+
+    def add(self, data: bytes) -> None:
+        self._bytes += len(data)
+
+    def end(self) -> None:
+        # What looks like a name with no value may be a token, which must not be recorded.
+        self.found.append((self._name if self._bytes else b"", self._bytes))
 
 
-def multipart_fields(text: bytes, content_type: bytes) -> Iterator[tuple[bytes, int]]:
-    """Raises ValueError."""
-    if not (boundary := read_boundary(content_type)):
-        raise ValueError("it has no boundary")
-    marks = _pausing(re.finditer(re.escape(b"--" + boundary.text), text))
-    for mark, next_mark in pairwise(marks):
-        end = text.index(b"\r\n\r\n", mark.end(), min(next_mark.start(), mark.end() + STEP_BYTES))
-        if (part := read_part(text[mark.end() + 2 : end + 2])) is None:
-            raise ValueError("a part has no plain name")
-        yield part.name, max(next_mark.start() - end - 6, 0)
+def form_fields(text: bytes, content_type: bytes = URLENCODED) -> Iterator[tuple[bytes, int]]:
+    """Each name, with its value's size. Raises ValueError."""
+    reader = form.reader(_form_plan(), Findings(), BodyHeaders(types=(content_type,)))
+    sizes = reader.fields = _Sizes()
+    pieces = (reader.feed(text[at : at + STEP_BYTES]) for at in range(0, len(text), STEP_BYTES))
+    try:
+        for _ in _pausing(chain(chain.from_iterable(pieces), reader.finish())):
+            yield from sizes.found
+            sizes.found.clear()
+    except LimitExceeded as error:
+        raise ValueError(error.refusal.detail) from None
+    yield from sizes.found
+
+
+@cache
+def _form_plan() -> Plan:
+    return Policy(format="form", max_parts=None, max_key_bytes=None).compiled.default.plan
 
 
 def lines_of(text: bytes) -> Iterator[tuple[int, int]]:

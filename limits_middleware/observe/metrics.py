@@ -7,19 +7,20 @@ where another worker may be the one that is scraped, within a twentieth of a sec
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import psutil
 
 try:
-    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
+    from prometheus_client.metrics import MetricWrapperBase
     from prometheus_client.multiprocess import mark_process_dead
+    from prometheus_client.registry import Collector
 except ImportError as error:
     raise ImportError("metrics need an extra. In a checkout: pip install '.[metrics]'") from error
 
@@ -46,6 +47,21 @@ class _Admitted:
         self.by_caps: dict[object, Usage] = {}
 
 
+class _UpToDate(Collector):
+    """Writes a metric before it is read. Each has its own, as a scrape may name only one."""
+
+    def __init__(self, metric: MetricWrapperBase, write: Callable[[], None]) -> None:
+        self._metric = metric
+        self._write = write
+
+    def describe(self) -> Iterable[Metric]:
+        return self._metric.describe()
+
+    def collect(self) -> Iterable[Metric]:
+        self._write()
+        return self._metric.collect()
+
+
 class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._lock = threading.RLock()
@@ -57,45 +73,41 @@ class Metrics:
         self._timer: threading.Timer | None = None
         self._decisions = Counter(
             "limits_decisions", "Decisions, by route and limit.",
-            ("route", "decision", "limit"), registry=registry,
+            ("route", "decision", "limit"), registry=None,
         )  # fmt: skip
         self._usage = Histogram(
             "limits_cap_usage_ratio", "The share of a cap that an admitted request used.",
-            _USAGE_LABELS, buckets=BUCKETS, registry=registry,
+            _USAGE_LABELS, buckets=BUCKETS, registry=None,
         )  # fmt: skip
         self._near = Counter(
             "limits_near_cap", "Admitted requests that used 80% of a cap or more.",
-            _USAGE_LABELS, registry=registry,
+            _USAGE_LABELS, registry=None,
         )  # fmt: skip
         self._waits = Histogram(
             "limits_wait_seconds", "How long the admitted requests that had to wait did so.",
-            ("route",), buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30), registry=registry,
+            ("route",), buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30), registry=None,
         )  # fmt: skip
         self._route_gauges = {
-            Gauge(name, text, ("route",), registry=registry, multiprocess_mode="livesum"): read
+            Gauge(name, text, ("route",), registry=None, multiprocess_mode="livesum"): read
             for name, (text, read) in ROUTE_GAUGES.items()
         }
         self._levels = {
-            Gauge(name, text, labels, registry=registry, multiprocess_mode="livemax"): read
+            Gauge(name, text, labels, registry=None, multiprocess_mode="livemax"): read
             for name, (text, labels, read) in LEVELS.items()
         }
         self._store_down = Gauge(
             "limits_quota_store_down", "Processes that count for themselves, as their store fails.",
-            registry=registry, multiprocess_mode="livesum",
+            registry=None, multiprocess_mode="livesum",
         )  # fmt: skip
         self._gauges = {
-            Gauge(name, text, registry=registry, multiprocess_mode="livesum"): read
+            Gauge(name, text, registry=None, multiprocess_mode="livesum"): read
             for name, (text, read) in GAUGES.items()
         }
-        # Each by itself, since a scrape may ask for only some.
         for metric in (
-            self._decisions,
-            self._usage,
-            *self._route_gauges,
-            *self._levels,
-            *self._gauges,
+            *(self._decisions, self._usage, self._near, self._waits, self._store_down),
+            *(*self._route_gauges, *self._levels, *self._gauges),
         ):
-            metric.collect = partial(self._collect, metric.collect)  # type: ignore[method-assign]
+            registry.register(_UpToDate(metric, self.write))
 
     def count(self, route: str, decision: str, limit: str) -> None:
         self._decisions.labels(shown_name(route), decision, limit).inc()
@@ -123,10 +135,6 @@ class Metrics:
         elif self._is_shared:
             self._write_soon()
         return near
-
-    def _collect(self, collect: Callable[[], Any]) -> Any:
-        self.write()
-        return collect()
 
     def write(self) -> None:
         if self._is_shared and (now := monotonic()) >= self._next_look:

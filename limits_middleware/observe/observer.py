@@ -53,17 +53,16 @@ class Observer:
             self.metrics.follow(control)
 
     def refused(
-        self, route: Route, refusal: Refusal, scope: Scope, *, enforced: bool, cause: str = ""
+        self, route: Route, refusal: Refusal, scope: Scope, *, name: str, enforced: bool, cause: str
     ) -> None:
-        """A ``cause`` is given where the fault is the server's."""
+        """``name`` is that of the app's route. A ``cause`` is given for the server's own fault."""
+        name = route.brief if route.matches else route.brief.replace("*", name or "*", 1)
         limit = refusal.limit or refusal.rule
         verb = "refused" if enforced else "would refuse"
-        line = (
-            f"{verb} {route.brief}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
-        )
+        line = f"{verb} {name}: {refusal.status} {refusal.rule}: {json.dumps(refusal.detail)}"
         line += f" ({cause})" if cause else ""
         line += f" [client {json.dumps(scope['limits'].client)}]"
-        self.log.write((route.brief, verb, limit), line, error=bool(cause))
+        self.log.write((name, verb, limit), line, error=bool(cause))
         self.count(route.name, verb.replace(" ", "_"), limit)
         if self._on_refusal is not None:
             try:

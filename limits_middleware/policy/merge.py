@@ -59,7 +59,7 @@ def laid_over(
 def _lay(top: RoutePolicy, base: RoutePolicy, match: Sequence[str]) -> RoutePolicy:
     settings = {**base.settings, **top.settings}
     lower, upper = _reading(base), _reading(top)
-    flat = lower is not None and lower[1]
+    flat = (lower or upper or (None, False))[1]
     if "format" in base.settings and "format" not in top.settings and [*top.fields] == ["$"]:
         upper = lower if format_named(base.settings["format"]).is_one_file else upper
     if flat and "format" in top.settings and format_named(top.settings["format"]).as_form:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from limits_middleware.dialects import DIALECTS
+from limits_middleware.limits.limit import MIB
 from limits_middleware.policy.switches import switches, variable_for
 from limits_middleware.rules.amounts import AUTO, parse_seconds, parse_share
 from limits_middleware.rules.errors import PolicyError, at, unknown
@@ -79,7 +80,7 @@ def resolve_settings(
     options: Mapping[str, Option], given: Mapping[str, object], names: LimitTable
 ) -> dict[str, Any]:
     """The arguments for RouteSettings or ProcessSettings."""
-    resolved = {}
+    resolved: dict[str, Any] = {}
     switched = switches()
     for key, option in options.items():
         with at(variable_for(key) if key in switched else key):
@@ -87,6 +88,8 @@ def resolve_settings(
                 _checked(key, switched[key]) if key in switched else given.get(key, option.default)
             )
             resolved[key] = _amount(option, value, names) if option.unit else value
+            if key == "max_memory" and resolved[key] < MIB:
+                raise PolicyError(f"{value!r} is under 1 MiB. Give it a unit, as in '512 MiB'.")
     return resolved
 
 

@@ -10,7 +10,8 @@ from limits_middleware.policy.route import RULE_GROUPS, RoutePolicy
 from limits_middleware.rules.errors import PolicyError, unknown
 from limits_middleware.rules.options import SETTINGS
 
-# The constant table once had these, and a saved file may name them.
+# A saved file may name these, which are gone.
+_RETIRED_SETTINGS = ("max_key_copies",)
 _RETIRED_LIMITS = {
     "PROTECT_MAX_VALUES": 100_000,
     "PROTECT_MAX_KEY_COPIES": "64 MiB",
@@ -27,6 +28,7 @@ def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[s
         raise PolicyError(f"can't be read: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
         raise PolicyError(f"not valid TOML: {error}.") from None
+    _migrate(document, text)
     known = (*SETTINGS, "route", "limits", "preset", "prefix")
     for key in document:
         if key in RULE_GROUPS:
@@ -37,13 +39,21 @@ def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[s
         raise PolicyError(
             "prefix is for the routes of a preset. Add one, such as preset = 'openai'."
         )
-    for name, value in _RETIRED_LIMITS.items():
-        if name in text and isinstance(document.setdefault("limits", {}), dict):
-            document["limits"].setdefault(name, value)
     tables = document.pop("route", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise PolicyError("start each route with [[route]], in double brackets.")
     return [_route(number, table) for number, table in enumerate(tables, 1)], document
+
+
+def _migrate(document: dict[str, Any], text: str) -> None:
+    """A retired setting is dropped, and a retired limit becomes one of the file's own."""
+    routes = document.get("route")
+    for table in (document, *(routes if isinstance(routes, list) else ())):
+        for key in _RETIRED_SETTINGS if isinstance(table, dict) else ():
+            table.pop(key, None)
+    for name, value in _RETIRED_LIMITS.items():
+        if name in text and isinstance(document.setdefault("limits", {}), dict):
+            document["limits"].setdefault(name, value)
 
 
 def _route(number: int, table: dict[str, Any]) -> RoutePolicy:

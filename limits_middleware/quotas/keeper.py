@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import anyio
+
 from limits_middleware import machine
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.quotas import service
@@ -23,6 +25,7 @@ from limits_middleware.rules.names import LimitTable
 from limits_middleware.rules.quotas import Quota
 
 _WORTH_KEEPING = 3600  # seconds; a shorter window loses little by a restart
+_SETTLING_TAKES = 1  # seconds at most
 _FILE_COUNTS = 10  # times as many as memory may have
 
 
@@ -41,6 +44,8 @@ class CountKeeper:
         self._limits = limits
         self._listener = listener
         self.own = OwnCounts(limits.MAX_QUOTA_COUNTS)
+        self.open: set[object] = set()
+        """The reservations that have been taken, and not yet closed."""
         self._backend: Backend | None = None
         if place is not None and "://" in place:
             from limits_middleware.quotas.in_valkey import ValkeyCounts  # needs an extra
@@ -86,6 +91,10 @@ class CountKeeper:
     async def stop(self) -> None:
         """Call it when the app has stopped. What is only in memory ends here, as tests expect."""
         if "_store" in vars(self):
+            # A server that has cancelled some requests doesn't wait for them to settle.
+            with anyio.move_on_after(_SETTLING_TAKES):
+                while self.open:
+                    await anyio.sleep(_SETTLING_TAKES / 100)
             await self._store.flush()
         self.own.clear()
 

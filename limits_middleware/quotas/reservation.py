@@ -51,7 +51,8 @@ class Reservation:
                 ceiling = quota.amount - size if size else NO_CEILING
                 self._changes.append(Change(key, quota, size, ceiling))
             elif quota.unit == "tokens" and tokens:
-                estimate = self._estimates[quota] = min(tokens, int(quota.amount))
+                self._estimates[quota] = tokens
+                estimate = min(tokens, int(quota.amount))  # Else a small quota would admit nothing.
                 used = Change(key, quota, 0, quota.amount - estimate)
                 self._changes += [used, used.reserving(estimate)]
             else:  # What is charged nothing yet still needs some to be left.
@@ -82,6 +83,7 @@ class Reservation:
         counts = self._keeper.conclude(self._changes, question)
         self._judge(counts)
         self._before = counts
+        self._keeper.open.add(self)
         pairs = zip(self._changes, counts, strict=True)
         self._charged = [Count(change.amount, count.ends) for change, count in pairs]
 
@@ -114,6 +116,7 @@ class Reservation:
             self._question = None
         elif self.settled or self._estimates:
             self.write()
+        self._keeper.open.discard(self)
 
     def headers(self) -> list[tuple[str, str]]:
         """For the answer to a request that it admitted."""

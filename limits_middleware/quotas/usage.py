@@ -6,7 +6,10 @@ So the places are never added together: the largest counts.
 
 from limits_middleware.scan.verdict import Tokens
 
-_TEXT_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls[*].function.arguments")
+_TEXT_KEYS = (
+    *("content", "refusal", "reasoning", "reasoning_content", "audio.transcript"),
+    *("function_call.arguments", "tool_calls[*].function.arguments", "tool_calls[*].custom.input"),
+)
 _TEXTS = (
     *(f"choices[*].{part}.{key}" for part in ("delta", "message") for key in _TEXT_KEYS),
     *("choices[*].text", "output[*].content[*].text", "content[*].text"),

@@ -36,6 +36,8 @@ class Option:
     off: int = UNLIMITED
     """The amount that stands for "turned off"."""
     may_be_zero: bool = True
+    is_public: bool = True
+    """False is for what only the presets need. The manual leaves those out."""
 
 
 _MORE, _NUMBER_TOO_LONG = "has more than {}", "is longer than the {} allowed for a number"
@@ -51,18 +53,18 @@ RULE_OPTIONS = {
     "forbid": Option(status=422),
     "clamp_max": Option("items", overflow="clamp"),
     "clamp_min": Option("items", overflow="clamp"),
-    "clamp_negative": Option(),
+    "clamp_negative": Option(is_public=False),
     "default": Option("items", overflow="put in"),
-    "defaults_for": Option(family="json"),
+    "defaults_for": Option(family="json", is_public=False),
     "max_decoded_bytes": Option("bytes", 413, "is larger than {} once decoded", family="media"),
     "max_pixels": Option("pixels", 413, "is an image of more than {}", family="media"),
     "max_total_pixels": Option("pixels", 413, "takes the images past {}", family="media"),
     "only_images": Option(family="media"),
-    "any_data_url": Option(family="media"),
-    "any_string": Option(),
+    "any_data_url": Option(family="media", is_public=False),
+    "any_string": Option(is_public=False),
     "any_shape": Option(),
     "same_as": Option(family="json"),
-    "except_keys": Option(family="json"),
+    "except_keys": Option(family="json", is_public=False),
     "pool": Option(),
     "cost": Option("bytes", overflow="charge"),
     "tokens": Option(family="json"),
@@ -94,7 +96,6 @@ class RouteArguments(TypedDict, total=False):
     max_values: _Cap
     max_number_chars: _Cap
     max_key_bytes: _Cap
-    max_key_copies: _Cap
     max_string_bytes: _Cap
     max_container_items: _Cap
     max_line: _Cap
@@ -155,9 +156,6 @@ class RouteSettings:
     max_key_bytes: Annotated[int, Option("bytes", 413, "has a key larger than {}",
         default="DEFAULT_MAX_KEY_BYTES", family="content")]
     """An object's key, or a form field's name."""
-    max_key_copies: Annotated[int, Option("bytes", 422,
-        "has too many values for its longest key: copies of it could pass {}", family="json")]
-    """The longest key × the depth × the values: what validation errors could copy."""
     max_string_bytes: Annotated[int, Option("bytes", 413, family="json")]
     """Each string without its own ``max_bytes``, ``max_chars`` or ``max_decoded_bytes``."""
     max_container_items: Annotated[int, Option("items", 422, _MORE, family="json")]
@@ -211,7 +209,7 @@ class RouteSettings:
     """``"problem"``, ``"openai"``, ``"anthropic"`` or a function; else the format's own."""
     mode: Annotated[str, Option(default="enforce")]
     """``"report"`` is a dry run."""
-    optional: Annotated[bool, Option(default=False)]
+    optional: Annotated[bool, Option(default=False, is_public=False)]
     """For a preset's routes: no warning that the app lacks one, or that a limit is unreachable."""
     hold: Annotated[bool, Option(default=True)]
     """False passes each chunk on once it is checked."""

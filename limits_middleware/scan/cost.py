@@ -6,7 +6,7 @@ The figures follow CPython's object sizes. benchmarks/cost.py holds them against
 from array import array
 
 from limits_middleware.refusal import Refusal, name_of
-from limits_middleware.rules.table import CONTAINERS, DEPTH, KEY, MEMBERS, STRINGS, VALUES, WIDEST
+from limits_middleware.rules.table import CONTAINERS, MEMBERS, STRINGS, VALUES, WIDEST
 
 _VALUE = 28  # its slot in a container, and a number's object
 _STRING = 36  # these three come on top of _VALUE
@@ -31,11 +31,6 @@ def too_costly(budget: int) -> Refusal:
     """The refusal of a body whose values couldn't fit in the budget, even if it had all of that."""
     detail = "The body has too many values for this server's memory. Send less in one request."
     return Refusal(413, detail, "budget", name_of(budget), int(budget), "bytes")
-
-
-def key_copies(tally: "array[int]") -> int:
-    """The most that a validator could copy, with an error for each value that names its path."""
-    return tally[KEY] * tally[DEPTH] * tally[VALUES]
 
 
 def structure_cost(values: int, strings: int, containers: int, members: int) -> int:

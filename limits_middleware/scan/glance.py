@@ -11,7 +11,7 @@ from operator import gt
 
 from limits_middleware.rules.table import FREE, STRING, Node, Table
 from limits_middleware.scan.clamp import bound_for
-from limits_middleware.scan.cost import json_cost, key_copies
+from limits_middleware.scan.cost import json_cost
 from limits_middleware.scan.fields import unquote
 from limits_middleware.scan.json.exact import QUOTE
 from limits_middleware.scan.json.text import lane_in
@@ -62,9 +62,7 @@ def glance_at_json(
     """``node`` is for the value at ``offset``, where that isn't the route's root at the start."""
     tally, settings, table = plan.blank_tally[:], plan.settings, plan.json
     spans = plan.spans(tally, plan.root if node is None else node, body, offset)
-    if spans is None or key_copies(tally) > settings.max_key_copies:
-        return None
-    if len(spans) > 3 * settings.max_watched_values:
+    if spans is None or len(spans) > 3 * settings.max_watched_values:
         return None
     for at in range(0, len(spans), 3):
         watched, start, end = table.nodes[spans[at]], spans[at + 1], spans[at + 2]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.options import RouteSettings
 from limits_middleware.rules.table import FREE, Table
 from limits_middleware.scan.cost import raw_cost
@@ -111,13 +110,9 @@ class Plan:
         self.settings, self.format, self.max_drain = settings, format, max_drain
         self.json, self.form, self.query = json, form, query
         self.root = json.roots.get(None, FREE)
-        self.new_scanner, self.spans, cost, lines = prepare(json)
-        # These two know nothing of what is judged after the scan, in Python.
-        counts_copies = settings.max_key_copies < UNLIMITED
-        self.lines = None if counts_copies else lines
-        is_all = (
-            format.plain_json and settings.cost_factor == 1 and not (counts_copies or json.costs)
-        )
+        self.new_scanner, self.spans, cost, self.lines = prepare(json)
+        # The scanner's own cost knows nothing of what is added afterwards, in Python.
+        is_all = format.plain_json and settings.cost_factor == 1 and not json.costs
         self.whole_cost = cost if is_all and not any(node.watched for node in json.nodes) else None
         self.clamps = any(n.clamp_min is not None or n.clamp_max is not None for n in json.nodes)
         self.fills_query = bool(query and query.nodes[query.roots[None]].defaults)

@@ -185,7 +185,7 @@ def test_the_copy_of_a_forgotten_fact_brings_it_back_with_its_links(open_http):
     for fact in http.post("/list_memories", json={}).json()["memories"]:
         copy = http.post("/forget", json={"id": fact["id"], "copy": True}).json()["copy"]
         assert len(http.get("/export").text.splitlines()) == len(before) - 2
-        http.post("/import", content="\n".join(map(json.dumps, copy)))
+        http.post("/import", content=copy)
         assert sorted(http.get("/export").text.splitlines()) == before
 
 

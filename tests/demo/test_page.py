@@ -110,6 +110,8 @@ def test_paging_both_ways_on_controls_that_stay_put_and_undoing(page, server, qu
     named(page, "Forget").first.dblclick()
     expect(named(page, "Undo")).to_be_visible()
     assert stored(server, name) == 34
+    named(page, "Recall").click()
+    expect(listed).to_contain_text("This is page 1.")
     named(page, "Undo").dblclick()
     expect(listed).to_contain_text("Brought a memory back")
     for control in ("Previous page", "Next page", "Recall"):
@@ -138,6 +140,7 @@ def test_a_fact_whose_save_fails_is_kept_whatever_happens_next(page, server):
     page.unroute("**/remember")
     page.reload()
     expect(unsaved.last).to_have_value("The second.")
+    expect(page.get_by_label("A fact", exact=True)).to_have_value("The third is begun")
     named(page, "Try again").first.dblclick()
     expect(page.locator("#memories")).to_contain_text("The first.")
     expect(unsaved).to_have_value("The second.")

@@ -65,7 +65,10 @@ def test_the_apps_edits_to_its_document_are_kept():
 
 
 def test_a_saved_policy_that_names_a_retired_limit_still_opens(tmp_path):
-    (tmp_path / "p.toml").write_text('max_values = "PROTECT_MAX_VALUES"')
+    (tmp_path / "p.toml").write_text(
+        'max_values = "PROTECT_MAX_VALUES"\nmax_key_copies = "PROTECT_MAX_KEY_COPIES"\n'
+        '[[route]]\nmatch = "/x"\nmax_key_copies = 9'
+    )
     assert Policy.from_toml(tmp_path / "p.toml").compiled.default.settings.max_values == 100_000
 
 

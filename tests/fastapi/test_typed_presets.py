@@ -5,7 +5,7 @@ from typing import Annotated
 import anthropic
 import openai
 import pytest
-from fastapi import FastAPI, UploadFile
+from fastapi import FastAPI, Request, UploadFile
 from fastapi.testclient import TestClient
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
@@ -49,6 +49,23 @@ def test_a_typed_chat_passes_and_the_tighter_cap_holds(name, path):
     assert "100 bytes" in client.post(path, json=saying("x" * 101)).json()["error"]["message"]
     tighter = serving(Chat, Policy.preset(name, limits={"LLM_MAX_TEXT_BYTES": 9}), path)
     assert "LLM_MAX_TEXT_BYTES" in tighter.post(path, json=saying("x" * 10)).text
+
+
+@pytest.mark.parametrize("name", ["openai", "anthropic"])
+def test_an_app_starts_with_any_of_a_presets_routes(name):
+    async def takes_a_file(file: UploadFile): ...
+
+    async def takes_anything(request: Request): ...
+
+    preset = Policy.preset(name, quota="999 tokens/day")
+    for handler in (takes_a_file, takes_anything):
+        app = protect(FastAPI(), preset)
+        for method, path in (match.split() for route in preset.routes for match in route.matches):
+            if method == "POST" and path.startswith("/v1/"):
+                app.post(path)(handler)
+        with TestClient(app) as http:
+            assert http.post("/v1/files", files={"file": b"a"}).status_code == 200
+            assert http.get("/openapi.json").status_code == 200
 
 
 def test_only_the_users_own_rule_replaces_the_apps():

@@ -50,8 +50,8 @@ def test_a_switch_overrides_every_route_and_plan_and_is_logged(monkeypatch, capl
     monkeypatch.setenv("LIMITS_MAX_MEMORY", "3 GiB")
     plan = Policy([RoutePolicy("/notes", mode="enforce", max_concurrent=1)], max_memory="none")
     with TestClient(service(policy_for=lambda scope: plan)) as http:
-        assert caplog.messages[0] == "LIMITS_MODE=Report overrides mode in every policy and plan"
-        assert len(caplog.messages) == 3
+        assert "LIMITS_MODE=Report overrides mode in every policy and plan" in caplog.messages
+        assert caplog.text.count("overrides") == 3
         assert http.post("/notes?q=long").status_code == 200
     assert "would refuse" in caplog.text
     rows = {row["rule"]: row for row in plan.inventory()}
@@ -65,9 +65,29 @@ def test_protect_starts_in_a_new_process_under_the_switches():
         assert "LIMITS_MODE=report overrides" in server.log
 
 
-@pytest.mark.parametrize("name", ["LIMITS_MODE", "LIMITS_MAX_CONCURRENT", "LIMITS_MAX_MEMORY"])
-def test_a_wrong_switch_is_named(name, monkeypatch):
-    monkeypatch.setenv(name, "-1")
+def test_a_wrong_switch_stops_a_server_whose_middleware_is_made_late(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "from fastapi import FastAPI\nfrom limits_middleware import LimitsMiddleware\n"
+        "app = FastAPI()\napp.add_middleware(LimitsMiddleware)"
+    )
+    starting = running(asgi("uvicorn", "main:app"), {"LIMITS_MODE": "off"}, cwd=tmp_path)
+    with pytest.raises(RuntimeError, match="LIMITS_MODE: unknown value"), starting:
+        pass
+
+
+def test_a_refusal_names_the_apps_route_even_if_that_has_no_rules(caplog):
+    app = service(Policy(max_body=1))
+    app.put("/plain/{id}")(lambda: "ok")
+    assert TestClient(app).put("/plain/7", content="12").status_code == 413
+    assert "refused PUT /plain/{id}: 413" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("LIMITS_MODE", "off"), ("LIMITS_MAX_CONCURRENT", "-1"), ("LIMITS_MAX_MEMORY", "512")],
+)
+def test_a_wrong_switch_is_named(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
     with pytest.raises(PolicyError, match=f"^{name}: "):
         Policy()
 
@@ -81,6 +101,10 @@ def test_a_wrong_switch_is_named(name, monkeypatch):
         (lambda scope: "acme\nrefused /fake", "", "acme\nrefused /fake"),
         ("header:authorization", "", "#"),
         (lambda scope: SECRET, "", "#"),
+        (lambda scope: f"key:{SECRET}", "", "#"),
+        (lambda scope: "a basic user", "", "#"),
+        (lambda scope: "in=a cookie", "", "#"),
+        (lambda scope: "in a query", "", "#"),
     ],
 )
 def test_a_refusal_names_its_client_but_no_secret(client, peer, shown, caplog):
@@ -90,7 +114,13 @@ def test_a_refusal_names_its_client_but_no_secret(client, peer, shown, caplog):
         Spy(), policy, on_refusal=lambda _, s: names.append(s["limits"].client)
     )
     headers = {"authorization": f"Bearer {SECRET}"}
-    asyncio.run(call(guard, b"12", headers=headers, client=(peer, 1)))
+    headers |= {
+        "proxy-authorization": "Basic YSBiYXNpYyB1c2VyOg==",
+        "cookie": r's="in\075a cookie"',
+    }
+    asyncio.run(
+        call(guard, b"12", request="POST /?k=in+a+query", headers=headers, client=(peer, 1))
+    )
     [name], [line] = names, caplog.messages
     assert name == shown or (name[0] == shown and len(name) == 9)
     assert line.endswith(f"[client {json.dumps(name)}]")
@@ -163,7 +193,7 @@ def test_the_inventory_of_an_app_has_every_route(capsys):
         "memory": "not held",
         "client": "address",
         "quota": "none",
-        "validation": "as it is",
+        "validation": "unchanged",
     }
     assert routes["POST /lists"]["validation"] == "bounded"
     assert ("POST /notes", "?q") in {(row["route"], row["path"]) for row in found["limits"]}

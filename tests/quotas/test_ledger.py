@@ -159,6 +159,16 @@ async def test_what_was_used_during_an_outage_reaches_the_store_with_no_further_
     assert ledger == {("a", 0): 1, ("a", 1): 30}
 
 
+async def test_a_request_that_is_cancelled_as_the_server_stops_is_charged(tmp_path):
+    async with started(file := tmp_path / "counts.sqlite") as guard:
+        running = asyncio.create_task(ask(guard, Counter(), seconds=9))
+        await asyncio.sleep(0.1)
+        asyncio.get_running_loop().call_later(0.05, running.cancel)
+    assert running.done()
+    async with started(file) as guard:
+        assert await charged(guard) == {("a", 0): 1, ("a", 1): PROMPT}
+
+
 async def test_one_that_is_short_only_by_another_workers_reservation_may_retry_soon(tmp_path):
     options = tmp_path / "counts.sqlite", "100000 tokens/month"
     async with started(*options) as one, started(*options) as other:

@@ -106,7 +106,7 @@ async def used_after(app, body, quota="1000000 tokens/day", **request):
         ({}, 10**6, READ + limits.LLM_EXPECTED_OUTPUT_TOKENS),
         ({"max_tokens": -1, "n": 0}, 10**6, 1524),
         ({}, 1000, 600),
-        ({"max_tokens": 1e300}, 1000, 1000),
+        ({"max_tokens": 9000}, 1000, 9500),
     ],
 )
 async def test_what_a_request_reserves(asked, quota, reserved):
@@ -168,6 +168,10 @@ STREAMS = {
         2000,
     ),
     "a compaction": (events(START, {"usage": anthropics(2000, 100) | COMPACTED}), 154_000),
+    "a function's arguments": (
+        events({"choices": [{"delta": {"function_call": {"arguments": "word" * 9}}}]}),
+        READ + 9,
+    ),
     "in a choice": (events(WORD, {"choices": [{"usage": OPENAIS}]}), 2000),
     "Groq's": (events(WORD, {"x_groq": {"usage": OPENAIS}}), 2000),
     "SGLang's": (events({"text": "a", "meta_info": OPENAIS}), 2000),
@@ -223,6 +227,12 @@ async def test_an_answer_is_read_in_constant_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert ((await guard.usage("127.0.0.1"))[0]["used"], peak < 2**21) == (1234, True)
+
+
+@pytest.mark.parametrize("path", ["images/edits", "audio/transcriptions"])
+async def test_a_presets_route_with_no_text_to_estimate_is_counted_and_then_held(path):
+    guard = LimitsMiddleware(answering([USAGE]), Policy.preset("openai", quota="999 tokens/day"))
+    assert [(await call(guard, request=f"POST /v1/{path}")).status for _ in range(2)] == [200, 429]
 
 
 async def test_what_the_handler_settles_stands():

@@ -3,6 +3,9 @@ const PAGE_SIZE = 10;
 // `starts` has where each page so far begins: a cursor when browsing, and an offset in a search.
 let view = { workspace: "", query: "", starts: [], next: null };
 let latestListing = 0;  // A late answer must not replace a newer one.
+// These stay at the end of their workspace's list, so that each can still be brought back.
+const forgotten = new Map();
+const forgottenIn = (name) => [...forgotten.keys()].filter((item) => forgotten.get(item) === name);
 
 async function fetchPage({ workspace, query, starts }) {
   const start = starts.at(-1);
@@ -37,7 +40,7 @@ async function list(wanted) {
     if (turn !== latestListing) return;
     view = { ...wanted, next: page.next };
     show($("listed"), summary(view, page), "", page.raw);
-    $("memories").replaceChildren(...page.memories.map(asItem));
+    $("memories").replaceChildren(...page.memories.map(asItem), ...forgottenIn(view.workspace));
   } catch (failure) {
     if (turn !== latestListing) return;
     show($("listed"), `The memories of “${wanted.workspace}” can't be listed. ${failure.message}`, "bad", failure.raw);
@@ -61,7 +64,7 @@ function asItem({ content, id, stored_at, expires_at }) {
   const controls = element("div", { className: "row" }, element("small", {}, about.filter(Boolean).join(" · ")));
   const trouble = element("div", { role: "alert" });
   const item = element("li", {}, text, controls, trouble);
-  let copy = null;  // While it is forgotten: the records that bring it back.
+  let copy = null;  // While it is forgotten: the JSON Lines that bring it back.
 
   const reporting = (work) => async (target) => {
     trouble.replaceChildren();
@@ -89,8 +92,9 @@ function asItem({ content, id, stored_at, expires_at }) {
     copy = raw.copy ?? null;
     item.className = copy ? "forgotten" : "";
     target.textContent = copy ? "Undo" : "Forget";
-    // In a search, forgetting one moves the later ones up.
-    if (listing.query && listing.next !== null) listing.next += copy ? -1 : 1;
+    if (copy) forgotten.set(item, workspace); else forgotten.delete(item);
+    // In a search, forgetting one moves the later ones up. One that comes back may rank last.
+    if (copy && listing.query && listing.next) listing.next -= 1;
     if (item.isConnected) show($("listed"), `${copy ? "Forgot a memory of" : "Brought a memory back to"} “${workspace}”.`, "", raw);
   }
 
@@ -99,14 +103,14 @@ function asItem({ content, id, stored_at, expires_at }) {
   return item;
 }
 
-async function restore(records) {
-  const raw = await call("import", records.map((record) => JSON.stringify(record)).join("\n"));
+async function restore(lines) {
+  const raw = await call("import", lines);
   if (!raw.imported) throw new Failure(`It can't be brought back: ${raw.skipped[0]?.reason}`, raw);
   return raw;
 }
 
-$("previous").onclick = () => view.starts.length > 1 && list({ ...view, starts: view.starts.slice(0, -1) });
-$("next").onclick = () => view.next !== null && list({ ...view, starts: [...view.starts, view.next] });
+$("previous").onclick = ({ detail }) => detail < 2 && view.starts.length > 1 && list({ ...view, starts: view.starts.slice(0, -1) });
+$("next").onclick = ({ detail }) => detail < 2 && view.next !== null && list({ ...view, starts: [...view.starts, view.next] });
 onSubmit($("search"), listFromTheStart);
 $("search").query.oninput = ({ target }) => target.value || listFromTheStart();
 

@@ -4,6 +4,7 @@ const unsaved = new Set(JSON.parse(sessionStorage.unsaved ?? "[]"));
 function keepUnsaved() {
   try {
     sessionStorage.unsaved = JSON.stringify([...unsaved]);
+    sessionStorage.typed = $("remember").fact.value;
   } catch {
     // The storage is full. The page still has the text, until it is closed.
   }
@@ -40,6 +41,7 @@ function showUnsaved(draft, reason) {
   });
   const discard = button("Discard", async () => {
     item.remove();
+    $("saved").replaceChildren();
     unsaved.delete(draft);
     keepUnsaved();
   });
@@ -49,6 +51,8 @@ function showUnsaved(draft, reason) {
 }
 
 for (const draft of unsaved) showUnsaved(draft, "It was waiting when the page was reloaded.");
+$("remember").fact.value = sessionStorage.typed ?? "";
+$("remember").fact.oninput = keepUnsaved;
 onSubmit($("remember"), ({ fact }) => {
   $("remember").reset();
   save({ fact, workspace: workspace() });

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 from limits_middleware.refusal import LimitExceeded, pointer_to
 from limits_middleware.rules.table import STRING, Cap, Default, Node
 from limits_middleware.scan.clamp import cannot_clamp, clamp, read_number
-from limits_middleware.scan.cost import key_copies
 from limits_middleware.scan.decode.transcode import BomSkipper
 from limits_middleware.scan.images.watcher import Watcher
 from limits_middleware.scan.json.defaults import Defaults
@@ -72,8 +71,6 @@ class Document:
             yield from self.feed(rest)
         if (event := self.scanner.finish()) is not None:
             yield from self._scan(b"", event)
-        if key_copies(self._tally) > (most := self._plan.settings.max_key_copies):
-            raise over(Cap("max_key_copies", most))
 
     def _scan(self, data: bytes, event: Event | None) -> Iterator[Step]:
         self._backlog += data

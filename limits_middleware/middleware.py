@@ -1,33 +1,29 @@
-"""The middleware: it gets a ticket for each request, and hands it to a transport."""
+"""LimitsMiddleware: the guard as users make it, reload it, and ask it about quotas."""
 
 import os
-import sys
 import warnings
 from collections.abc import Awaitable, Callable
-from functools import partial
+from contextvars import copy_context
 from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from limits_middleware.apps.mismatches import mismatches
 from limits_middleware.asgi.clients import address_of, key_of
 from limits_middleware.asgi.gate import Gate
-from limits_middleware.asgi.held import hold
-from limits_middleware.asgi.listener import ClientLeft
-from limits_middleware.asgi.streamed import stream
-from limits_middleware.asgi.ticket import Ticket
+from limits_middleware.asgi.guard import Guard
 from limits_middleware.asgi.view import AppView
-from limits_middleware.asgi.websocket import converse
 from limits_middleware.capacity.pool import ClientKey
 from limits_middleware.learn.recording import Recording
-from limits_middleware.loops import in_a_task, lacks_a_task
 from limits_middleware.observe.observer import Observer
+from limits_middleware.policy import switches
 from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.settings import is_dependency
+from limits_middleware.quotas.service import is_under_a_server
 from limits_middleware.refusal import Refusal
-from limits_middleware.rules.errors import suggestion
+from limits_middleware.rules.errors import PolicyError, suggestion
 from limits_middleware.rules.options import PROCESS_SETTINGS, SETTINGS
 from limits_middleware.rules.quotas import Quota
 
@@ -66,7 +62,32 @@ def _check_policy(policy: object) -> None:
         raise TypeError(f"policy must be a Policy, such as Policy.from_toml(...), not {policy!r}")
 
 
-class LimitsMiddleware:
+def _warn_of_mismatches(view: AppView, policy: Policy) -> None:
+    for warning in mismatches(view.app, policy.compiled) if view.has_started else ():
+        warnings.warn(warning, stacklevel=3)
+
+
+def _with_the_default_policy(app: ASGIApp) -> tuple[ASGIApp, Policy]:
+    """Starlette makes its middleware during start-up, where a server would ignore an exception."""
+
+    async def fail_to_start(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await receive()
+            await send({"type": "lifespan.startup.failed", "message": mistake})
+        raise PolicyError(mistake)
+
+    try:
+        return app, Policy()
+    except PolicyError as error:
+        if not is_under_a_server():
+            raise
+        mistake = str(error)
+    without_switches = copy_context()
+    without_switches.run(switches.are_ignored.set, True)
+    return fail_to_start, without_switches.run(Policy)
+
+
+class LimitsMiddleware(Guard):
     """Admission control for any ASGI app, on asyncio or trio.
 
     ``policy_for`` gives a request's own policy, or None for ``policy``. It may be async.
@@ -91,12 +112,12 @@ class LimitsMiddleware:
             from limits_middleware.observe.metrics import metrics_in  # needs an extra
 
             observer.metrics = metrics_in(metrics)
-        self.app, self._on_granian = app, "granian" in sys.modules
-        self.gate = Gate(
-            self, self._checked(Policy() if policy is None else policy), policy_for, observer
-        )
-        if record is not None:
-            self.app = Recording(app, self.gate, Path(record))
+        if policy is None:
+            app, policy = _with_the_default_policy(app)
+        view = app if isinstance(app, AppView) else AppView(app)
+        _warn_of_mismatches(view, policy)
+        gate = Gate(self, view, policy, policy_for, observer)
+        super().__init__(app if record is None else Recording(app, gate, Path(record)), gate)
 
     @property
     def policy(self) -> Policy:
@@ -106,16 +127,11 @@ class LimitsMiddleware:
     @policy.setter
     def policy(self, policy: Policy) -> None:
         _check_policy(policy)
-        self.gate.policy = self._checked(policy)
+        _warn_of_mismatches(self.gate.view, policy)
+        self.gate.policy = policy
         for key in PROCESS_SETTINGS.keys() & policy.settings.keys():
             if getattr(policy.compiled.process, key) != getattr(self.gate.process, key):
                 warnings.warn(f"{key} keeps its first value until a restart.", stacklevel=2)
-
-    def _checked(self, policy: Policy) -> Policy:
-        has_started = not isinstance(self.app, AppView) or self.app.has_started
-        for warning in mismatches(self.app, policy.compiled) if has_started else ():
-            warnings.warn(warning, stacklevel=3)
-        return policy
 
     async def usage(self, client: object, policy: Policy | None = None) -> list[dict[str, Any]]:
         """What a client has used of each quota, as JSON-ready rows. ``policy`` is its plan.
@@ -140,35 +156,3 @@ class LimitsMiddleware:
         policies = [policy] if policy else [*(self.gate.plans or ()), self.policy]
         quotas = (quota for one in policies for quota in one.compiled.quotas)
         return [*{quota._replace(amount=0): quota for quota in quotas}.values()]
-
-    async def _send_of_lifespan(self, send: Send, message: Message) -> None:
-        await self.gate.follow_lifespan(message)
-        await send(message)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (kind := scope["type"]) != "http" and kind != "websocket":
-            following = partial(self._send_of_lifespan, send) if kind == "lifespan" else send
-            return await self.app(scope, receive, following)
-        if self._on_granian and lacks_a_task():
-            return await in_a_task(self(scope, receive, send))
-        if type(scope["headers"]) is not list:  # Any iterable is allowed, and we'd use it up.
-            scope["headers"] = list(scope["headers"])
-        gate = self.gate
-        if gate.hooks is None:
-            ticket = scope["limits"] = Ticket(gate, scope, gate.policy, address_of(scope))
-        else:
-            ticket = scope["limits"] = Ticket(gate, scope, *await gate.identify(scope))
-            gate.view.hand_over_seat(scope, ticket.lease)
-        try:
-            if kind == "websocket":
-                await converse(self.app, ticket, scope, receive, send)
-            else:
-                gate.control.pacer.arrivals += 1
-                transport = hold if ticket.route.holds else stream
-                await transport(self.app, ticket, scope, receive, ticket.following(send))
-        except ClientLeft:
-            ticket.was_abandoned = True
-        finally:
-            ticket.end()
-        if gate.hooks is not None and gate.needs_client(scope):
-            gate.hooks.look_again(scope, ticket.lease.client)
