@@ -13,7 +13,7 @@ BENCHMARKS = (
     "hungry",
     "formats",
     "images",
-    "dearest",
+    "costliest",
     "adoption",
     "bursts",
     "fairness",
@@ -26,7 +26,8 @@ BENCHMARKS = (
     "chart",
 )
 
-if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+unknown = set(sys.argv[1:]) - set(BENCHMARKS)
+if unknown:
     sys.exit(f"unknown: {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}")
 for name in sys.argv[1:] or BENCHMARKS:
     import_module(f"benchmarks.{name}").main()

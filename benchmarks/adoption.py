@@ -100,7 +100,9 @@ def build() -> ASGIApp:
 
     And.model_rebuild()
     admissions: list[Admission] = []
-    line, small, text = model("Line", 10, ...), model("Small", 1, 0), cast(Any, Json)
+    line = model("Line", 10, ...)
+    small = model("Small", 1, 0)
+    text = cast(Any, Json)
     kinds: dict[str, Any] = {
         "/map": dict[str, list[int]],
         "/floats": list[float],
@@ -135,7 +137,8 @@ def build_recording() -> ASGIApp:
     async def read(request: Request) -> Response:
         return Response(str(len(await request.body())))
 
-    app, policy = on_fastapi(), Policy(mode="report")
+    app = on_fastapi()
+    policy = Policy(mode="report")
     cast(FastAPI, app).add_route("/read", read, ["POST"])
     plain, recording = (
         LimitsMiddleware(app, policy, record=f) for f in (None, os.environ["SIZES"])
@@ -152,7 +155,9 @@ def _beside_probes(
 ) -> tuple[httpx.Response, int, float]:
     """The answer, the RSS growth, and the longest that another request had to wait."""
     with httpx.Client(base_url=server.url, timeout=60) as client, ThreadPoolExecutor(1) as pool:
-        before, stall, until = server.memory("VmRSS"), 0.0, time.perf_counter() + 3
+        before = server.memory("VmRSS")
+        stall = 0.0
+        until = time.perf_counter() + 3
         sent = pool.submit(client.post, path, content=content, headers={"content-type": label})
         while not sent.done() or time.perf_counter() < until:
             start = time.perf_counter()

@@ -10,7 +10,7 @@ from pathlib import Path
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from benchmarks.dearest import zstd
+from benchmarks.costliest import zstd
 from benchmarks.report import MIB, mib, table
 from benchmarks.servers import Server
 from benchmarks.traffic import compiling, guarded, measure
@@ -44,7 +44,8 @@ def talk(server: Server) -> tuple[int, str]:
 
     text = '["%s😀"]' % ("x" * int(7.8 * MIB))
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
-    idle, answers = server.memory("VmRSS"), Counter(asyncio.run(everyone()))
+    idle = server.memory("VmRSS")
+    answers = Counter(asyncio.run(everyone()))
     return server.memory("VmHWM") - idle, ", ".join(answers)
 
 

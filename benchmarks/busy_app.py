@@ -13,17 +13,18 @@ from starlette.types import ASGIApp
 
 from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, Rule
 
-ROUTES = [RoutePolicy("POST /dear", fields={"$": Rule(cost="205 MiB")})]
+ROUTES = [RoutePolicy("POST /costly", fields={"$": Rule(cost="205 MiB")})]
 
 
 def build() -> ASGIApp:
     options: dict[str, Any] = (
         {"max_body_size": 10 * 2**20} if os.environ["GUARD"] == "fastapi" else {}
     )
-    app, used = FastAPI(**options), Counter[str]()
+    app = FastAPI(**options)
+    used = Counter[str]()
 
     @app.post("/parse")
-    @app.post("/dear")
+    @app.post("/costly")
     async def parse(request: Request) -> int:
         return len(await request.json())
 

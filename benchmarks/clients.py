@@ -9,7 +9,9 @@ from typing import Self
 
 from benchmarks.servers import Server, asgi, running
 
-POLITE, GREEDY, THIRD = "127.0.0.2", "127.0.0.3", "127.0.0.4"
+POLITE = "127.0.0.2"
+GREEDY = "127.0.0.3"
+THIRD = "127.0.0.4"
 _IP_BIND_ADDRESS_NO_PORT = 24
 
 
@@ -28,7 +30,8 @@ def request(path: str, body: bytes, *headers: bytes) -> bytes:
 
 class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     @classmethod
     async def open(cls, server: Server, address: str) -> Self:
@@ -54,7 +57,8 @@ class Connection:
         try:
             await self.send(data)
             head = (await self._reader.readuntil(b"\r\n\r\n")).lower()
-            if length := head.partition(b"content-length: ")[2].partition(b"\r")[0]:
+            length = head.partition(b"content-length: ")[2].partition(b"\r")[0]
+            if length:
                 await self._reader.readexactly(int(length))
             elif b"connection: close" not in head:
                 await self._reader.readuntil(b"0\r\n\r\n")  # It is the last of its chunks.

@@ -21,7 +21,9 @@ from benchmarks.report import MIB, mib, table
 from benchmarks.servers import Server
 from limits_middleware import LimitsMiddleware, Policy
 
-BUDGET, HEAD_START, SECONDS = 256 * MIB, 2, 6
+BUDGET = 256 * MIB
+HEAD_START = 2
+SECONDS = 6
 Job = Callable[[Server], Coroutine[Any, Any, object]]
 
 
@@ -62,8 +64,8 @@ async def subscribing(server: Server) -> None:
 
 def neighbours() -> dict[str, list[Job]]:
     stream, upload = (request(path, prompt(8 * MIB)) for path in ("/stream", "/parse"))
-    dearest = gzip.compress(b'[%b"%b"]' % (b"[]," * 990_000, "😀".encode().rjust(7 * MIB)))
-    never_fits = request("/nowhere", dearest, b"Content-Encoding: gzip")
+    costliest = gzip.compress(b'[%b"%b"]' % (b"[]," * 990_000, "😀".encode().rjust(7 * MIB)))
+    never_fits = request("/nowhere", costliest, b"Content-Encoding: gzip")
     return {
         "12 long streams with 8 MiB prompts": [looping(stream)] * 12,
         "400 with 200 KiB": [looping(request("/stream", prompt(200 * 1024)))] * 400,
@@ -126,10 +128,11 @@ async def shares(
         before = (await http.get("/used")).json()
         await asyncio.sleep(2 * SECONDS)
         after = (await http.get("/used")).json()
-        started, status = perf_counter(), await ask(server, THIRD, request("/dear", b"[]"))
-        dear = f"{perf_counter() - started:.1f}" if status == 200 else f"refused ({status})"
+        started = perf_counter()
+        status = await ask(server, THIRD, request("/costly", b"[]"))
+        costly = f"{perf_counter() - started:.1f}" if status == 200 else f"refused ({status})"
     ratio = (after[GREEDY] - before.get(GREEDY, 0)) / (after[POLITE] - before.get(POLITE, 0))
-    return [f"{ratio:.2f}", dear]
+    return [f"{ratio:.2f}", costly]
 
 
 async def crowds() -> list[list[str]]:
@@ -162,7 +165,8 @@ async def crowds() -> list[list[str]]:
     for waiting in (100, 10_000):
         tasks = [asyncio.create_task(call(number, "/wait")) for number in range(waiting + 50)]
         await asyncio.sleep(0.1)
-        times, done = [], await running.get()
+        times = []
+        done = await running.get()
         for _ in range(50):
             started = perf_counter()
             done.set()

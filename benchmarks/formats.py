@@ -17,7 +17,8 @@ HALF = Repeat(RECORD, 150 * MIB // len(RECORD))
 
 def bombs() -> dict[bytes, Payload]:
     zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-    with_zstd, with_brotli = zstd.ZstdCompressor(), brotli.Compressor(quality=4)
+    with_zstd = zstd.ZstdCompressor()
+    with_brotli = brotli.Compressor(quality=4)
     return {
         b"gzip": gzipped(GIB_OF_JSON),
         b"zstd": b"".join([*map(with_zstd.compress, stream(GIB_OF_JSON)), with_zstd.flush()]),

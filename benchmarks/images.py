@@ -11,7 +11,7 @@ import httpx
 from PIL import Image
 from starlette.responses import PlainTextResponse
 
-from benchmarks.dearest import Case, Request, measure
+from benchmarks.costliest import Case, Request, measure
 from benchmarks.report import MIB, mib, table
 from benchmarks.servers import running
 from limits_middleware import Rule
@@ -45,7 +45,8 @@ def checking(kind: str, side: int) -> tuple[object, ...]:
     noise = Image.frombytes("RGB", (side, side), random.Random(0).randbytes(3 * side * side))
     image = written(noise, kind)
     count = 24 * MIB // len(image)
-    request, seconds = Request(chat([image] * count)), []
+    request = Request(chat([image] * count))
+    seconds = []
     for rule in (Rule(max_bytes="32 MiB"), Rule(max_bytes="32 MiB", max_pixels=10**8)):
         case = Case(kind, {"fields": {_PATH: rule}, "max_body": "40 MiB"}, lambda _: request)
         cpu, _, status = asyncio.run(measure(case, request, runs=15))

@@ -41,8 +41,10 @@ def _state(url: str) -> dict[str, Any]:
 
 
 def oversized_bodies(url: str, folder: Path, *flags: str) -> bool:
-    (policy := folder / "limits.toml").write_text(build_policy().to_toml())
-    (sample := folder / "query.json").write_text(json.dumps({"query": "a load test"}))
+    policy = folder / "limits.toml"
+    policy.write_text(build_policy().to_toml())
+    sample = folder / "query.json"
+    sample.write_text(json.dumps({"query": "a load test"}))
     arguments = [url, "--policy", policy, "--sample", "POST /recall", sample, "--probe", "/health"]
     arguments += ["--only", "POST /re", "--duration", _OVERSIZED_SECONDS, *flags]
     return main(["load", *map(str, arguments)]) == 0

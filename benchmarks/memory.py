@@ -12,7 +12,9 @@ from limits_middleware.load.client import Outcome, Target, send
 from limits_middleware.load.payloads import Payload, array, string
 
 BUDGET = 256 * MIB
-STALLED, IDLE_TIMEOUT, PATIENCE = 1000, 8, 20
+STALLED = 1000
+IDLE_TIMEOUT = 8
+PATIENCE = 20
 
 
 def member(key: bytes, value: Payload) -> Payload:
@@ -80,7 +82,8 @@ def _stalled(guard: str) -> list[str]:
         guarded(guard, budget=BUDGET, idle_timeout=IDLE_TIMEOUT) as server,
         ThreadPoolExecutor() as pool,
     ):
-        idle, answers = server.memory("VmRSS"), pool.submit(asyncio.run, stall_all(server.port))
+        idle = server.memory("VmRSS")
+        answers = pool.submit(asyncio.run, stall_all(server.port))
         time.sleep(IDLE_TIMEOUT / 2)  # by now they have all stalled
         for _ in range(100):
             served.append(

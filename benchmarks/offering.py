@@ -52,7 +52,9 @@ async def offer(
         outcomes.append(Outcome(sent, status, perf_counter() - begun - sent))
 
     outcomes: list[Outcome] = []
-    rng, begun, sent = random.Random(0), perf_counter(), 0.0
+    rng = random.Random(0)
+    begun = perf_counter()
+    sent = 0.0
     async with asyncio.TaskGroup() as tasks:
         while (sent := sent + rng.expovariate(rate)) < seconds:
             await asyncio.sleep(max(begun + sent - perf_counter(), 0))

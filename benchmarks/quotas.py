@@ -80,7 +80,8 @@ async def under_load(server: Server, store: StoreServer) -> list[list[str]]:
         "restarted": store.start,
     }
     for name, event in phases.items():
-        statuses, times = Counter[int](), list[float]()
+        statuses = Counter[int]()
+        times = list[float]()
         clients = asyncio.gather(*(client(perf_counter() + PHASE) for _ in range(16)))
         await asyncio.sleep(0.2)
         await asyncio.to_thread(event)

@@ -18,7 +18,8 @@ class StoreServer:
     """It runs inside a ``with`` block, and keeps nothing on disk."""
 
     def __init__(self, *options: str) -> None:
-        self.port, self._options = free_port(), options
+        self.port = free_port()
+        self._options = options
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
 
     def __enter__(self) -> Self:

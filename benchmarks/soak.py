@@ -59,8 +59,12 @@ http {{
     }}
 }}
 """
-CLIENTS, WARM_UP_ROUNDS, MEMORY_SLACK, DESCRIPTOR_SLACK = 6, 20, 1.1, 6
-ROUNDS, RELOAD_EVERY = 30, 5
+CLIENTS = 6
+WARM_UP_ROUNDS = 20
+MEMORY_SLACK = 1.1
+DESCRIPTOR_SLACK = 6
+ROUNDS = 30
+RELOAD_EVERY = 5
 
 
 class Sample(NamedTuple):
@@ -98,7 +102,8 @@ REQUESTS = [
 
 class Traffic:
     def __init__(self, front: Server, http2: bool) -> None:
-        self.front, self.http2 = front, http2
+        self.front = front
+        self.http2 = http2
         self.acknowledged: list[str] = []
         self.faults: Counter[str] = Counter()
         self.slowest: dict[str, float] = {}
@@ -106,7 +111,7 @@ class Traffic:
         self.greedy: Counter[int] = Counter()
 
     async def warm_up(self) -> None:
-        """The allocator keeps an arena for each thread, and each grows to its dearest request."""
+        """The allocator keeps an arena for each thread, and each grows to its costliest request."""
         _, path, body, _ = REQUESTS[1]
         async with httpx.AsyncClient(base_url=self.front.url, timeout=60) as http:
             for _ in range(WARM_UP_ROUNDS):
@@ -125,8 +130,10 @@ class Traffic:
                 self.requests += 1
                 name, path, body, expected = rng.choice(REQUESTS)
                 try:
-                    if (roll := rng.random()) < 0.3:
-                        name, fact = "write", {"fact": f"Writer{number} notes item {self.requests}"}
+                    roll = rng.random()
+                    if roll < 0.3:
+                        name = "write"
+                        fact = {"fact": f"Writer{number} notes item {self.requests}"}
                         self.acknowledged.append(
                             (await http.post("/remember", json=fact)).json()["id"]
                         )
@@ -196,7 +203,8 @@ class Deployment(NamedTuple):
 
 
 def sample(servers: list[Server]) -> Sample:
-    rss, links = 0, []
+    rss = 0
+    links = []
     for parent in (psutil.Process(server.process.pid) for server in servers):
         for process in (parent, *parent.children(recursive=True)):
             rss += process.memory_info().rss
@@ -225,7 +233,8 @@ async def drive(traffic: Traffic, deployment: Deployment, seconds: float) -> lis
     for number in range(ROUNDS):
         end = monotonic() + seconds / ROUNDS
         work = [traffic.client(number * CLIENTS + n, end) for n in range(CLIENTS)]
-        if store := deployment.store:
+        store = deployment.store
+        if store:
             work += [traffic.be_greedy(end), disturb(deployment, store, number, seconds / ROUNDS)]
         await asyncio.gather(*work)
         await asyncio.sleep(0.5)
@@ -238,11 +247,13 @@ def deployed(kind: str, folder: Path) -> Iterator[Deployment]:
     db = str(folder / "memory.db")
     with ExitStack() as stack:
         if kind == "nginx":
-            store, port = stack.enter_context(StoreServer()), free_port()
+            store = stack.enter_context(StoreServer())
+            port = free_port()
             command = asgi("uvicorn", "benchmarks.soak_app:build", "--factory")
             env = {"STORE": db, "QUOTA_STORE": store.url}
             one, other = replicas = [stack.enter_context(running(command, env)) for _ in range(2)]
-            (config := folder / "nginx.conf").write_text(
+            config = folder / "nginx.conf"
+            config.write_text(
                 NGINX.format(folder=folder, port=port, one=one.port, other=other.port)
             )
             yield Deployment(

@@ -30,7 +30,8 @@ def build() -> Starlette:
             layer = layer.app  # type: ignore[union-attr]
         layer.policy = policy(next(generations))
 
-    memory, generations = Memory(os.environ["STORE"]), count(1)
+    memory = Memory(os.environ["STORE"])
+    generations = count(1)
     memory.policy = policy(next(generations))
     app = create_app(memory)
     signal.signal(signal.SIGHUP, reload)

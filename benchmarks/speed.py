@@ -172,7 +172,8 @@ async def _stays_in(app: ASGIApp) -> None:
 
 
 async def small_requests() -> AsyncIterator[Row]:
-    small, limiter = prose(2, 93), RequestBodyLimitMiddleware(reader, 80 * MIB)
+    small = prose(2, 93)
+    limiter = RequestBodyLimitMiddleware(reader, 80 * MIB)
     call = (
         b'{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"compile","arguments":%b}}'
     )

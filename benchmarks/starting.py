@@ -35,7 +35,8 @@ def _times(model: Any, *, is_protected: bool) -> list[float]:
         pass
 
     take.__annotations__["body"] = model
-    app, plan = FastAPI(), Policy(max_body="1 MiB")
+    app = FastAPI()
+    plan = Policy(max_body="1 MiB")
     for number in range(ROUTES):
         app.post(f"/{number}")(take)
     gc.collect()
@@ -59,7 +60,8 @@ def main() -> None:
     }
     rows = []
     for name, model in models.items():
-        bare, ours = _times(model, is_protected=False), _times(model, is_protected=True)
+        bare = _times(model, is_protected=False)
+        ours = _times(model, is_protected=True)
         rows.append(
             [name, *(f"{max(b - a, 0) * 1000:,.0f}" for a, b in zip(bare, ours, strict=True))]
         )

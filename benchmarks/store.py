@@ -23,7 +23,8 @@ WEIGHTS = list(accumulate(1 / rank for rank in range(100, 20_100)))
 
 
 def facts(count: int) -> bytes:
-    rng, lines = random.Random(0), []
+    rng = random.Random(0)
+    lines = []
     for number in range(count):
         subject = f"Atlas uses Tool{number % 1000} and" if number % 5 == 0 else "note"
         words = " ".join(rng.choices(WORDS, cum_weights=WEIGHTS, k=10))
@@ -41,7 +42,8 @@ def milliseconds(call: Callable[[], object]) -> float:
 
 
 def import_rate(db: Path, count: int, queue: int) -> float:
-    body, env = facts(count), {"LIMITS_MAX_AUTOGRAPH_QUEUE": str(queue)}
+    body = facts(count)
+    env = {"LIMITS_MAX_AUTOGRAPH_QUEUE": str(queue)}
     with running(demo(db), env) as server, httpx.Client(base_url=server.url, timeout=600) as http:
         start = time.perf_counter()
         assert http.post("/import", content=body).json()["imported"] == count
@@ -56,7 +58,8 @@ def growth(folder: str, name: str, arguments: dict[str, object]) -> int:
     command = demo(Path(folder, "files.db"), "--ingest-root", folder)
     env = {"LIMITS_DEFAULT_BUDGET": "256 MiB", "LIMITS_DEFAULT_MAX_WAIT": "120"}
     with running(command, env) as server, ThreadPoolExecutor(24) as pool:
-        before, body = server.memory("VmRSS"), {"query": "q", "token_budget": 999, **arguments}
+        before = server.memory("VmRSS")
+        body = {"query": "q", "token_budget": 999, **arguments}
         calls = [
             pool.submit(httpx.post, f"{server.url}/{name}", json=body, timeout=180)
             for _ in range(24)
@@ -84,7 +87,8 @@ def files_and_transcripts(folder: str) -> Iterator[list[str]]:
 def measure(folder: str, count: int) -> list[float]:
     rate = import_rate(Path(folder, f"import-{count}.db"), count, int(limits.MAX_AUTOGRAPH_QUEUE))
     # With room in the queue for all, the graph is made in the facts' order at either size.
-    import_rate(db := Path(folder, f"graph-{count}.db"), count, count)
+    db = Path(folder, f"graph-{count}.db")
+    import_rate(db, count, count)
     with Memory(db) as memory:
         seed = memory.recall(query="Atlas", limit=1)["memories"][0]["id"]
         assert memory.why(decision=seed)["truncated"]

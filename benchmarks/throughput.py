@@ -98,7 +98,8 @@ def rate(port: int, target: bytes, body: bytes) -> float:
     connections = [socket.create_connection(("127.0.0.1", port)) for _ in range(CONNECTIONS)]
     for connection in connections:
         connection.sendall(request)
-    done, start = 0, perf_counter()
+    done = 0
+    start = perf_counter()
     while (passed := perf_counter() - start) < SECONDS:
         for connection in connections:
             answer = connection.recv(4096)

@@ -28,7 +28,8 @@ _WEBSOCKET_MARGIN = 2**20  # so that a message just over our cap gets our answer
 
 def main() -> None:
     options = _parser().parse_args()
-    if missing := [name for name in _NEEDS if find_spec(name) is None]:
+    missing = [name for name in _NEEDS if find_spec(name) is None]
+    if missing:
         sys.exit(f"limits-demo needs {', '.join(missing)}. In a checkout: pip install '.[demo]'")
     try:
         (_back_up if options.backup is not None else _serve_stdio if options.stdio else _serve)(
@@ -118,7 +119,8 @@ def worker_app() -> "ASGIApp":
         time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         threading.Thread(target=end_with, args=[parent], daemon=True).start()
     return from_environment()
 
@@ -136,7 +138,8 @@ def _serve(options: argparse.Namespace) -> None:
         with socket.create_server((options.host, options.port), family=family) as listener:
             on_loopback = is_loopback(listener.getsockname()[0])
     except (OSError, OverflowError) as error:
-        cause = os.strerror(code) if (code := getattr(error, "errno", 0) or 0) > 0 else error
+        code = getattr(error, "errno", 0) or 0
+        cause = os.strerror(code) if code > 0 else error
         raise StartupError(
             f"can't listen on {options.host} port {options.port}: {cause}."
         ) from None

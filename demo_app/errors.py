@@ -9,7 +9,8 @@ class Problem(Exception):
 
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
-        self.status, self.detail = status, detail
+        self.status = status
+        self.detail = detail
 
     def to_problem(self) -> dict[str, Any]:
         title = "Unprocessable Content" if self.status == 422 else HTTPStatus(self.status).phrase

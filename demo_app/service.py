@@ -118,9 +118,11 @@ class Memory:
         return result | {"clamped": dict(clamped)} if clamped else result
 
     def status(self) -> Result:
-        table, database = self.policy.limits, self.context.database
+        table = self.policy.limits
+        database = self.context.database
         with database.read() as db:
-            state, queued = read_state(db), len(enrichment.queued(db))
+            state = read_state(db)
+            queued = len(enrichment.queued(db))
             behind = enrichment.count_behind(db)
             unembedded = vectors.count_missing(db) if self.context.meaning else None
         quotas = ((state.facts, table.MAX_STORE_FACTS), (state.bytes, table.MAX_STORE_BYTES))

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 
 import orjson
 
-_VERSION, _DAYS_SHOWN = 2, 7
+_VERSION = 2
+_DAYS_SHOWN = 7
 
 Days = dict[str, dict[str, Any]]
 """Sums by date, in UTC."""
@@ -24,7 +25,9 @@ class UsageLog:
     """
 
     def __init__(self, path: Path, max_bytes: int, max_days: int) -> None:
-        self._path, self._max_bytes, self._max_days = path, max_bytes, max_days
+        self._path = path
+        self._max_bytes = max_bytes
+        self._max_days = max_days
         self._unwritten = 0
 
     def record(self, operation: str, outcome: int, result: Mapping[str, Any]) -> None:
@@ -60,7 +63,8 @@ class UsageLog:
     def _trim(self, file: BinaryIO, newest: bytes) -> None:
         file.seek(0)
         dropped, days, entries = _read([*file, newest])
-        today, kept = _date_before(0), []
+        today = _date_before(0)
+        kept = []
         room = self._max_bytes // 2  # so that it isn't trimmed again at once
         for entry in reversed(entries):
             is_of_today = _date(entry["time"]) >= today
@@ -82,7 +86,9 @@ class UsageLog:
 
 def _read(lines: list[bytes]) -> tuple[int, Days, list[dict[str, Any]]]:
     """The count of dropped entries, the sums and the entries. A damaged line is passed over."""
-    dropped, days, entries = 0, {}, []
+    dropped = 0
+    days = {}
+    entries = []
     for line in lines:
         with suppress(orjson.JSONDecodeError):
             record = orjson.loads(line)

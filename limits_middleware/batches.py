@@ -17,7 +17,8 @@ from limits_middleware.scan.problems import unreadable_encoding
 from limits_middleware.scan.verdict import SkippedLine
 
 _CR_ALONE = "These lines end with CR alone. Save them with LF or CRLF."
-_READ_SIZE, _STEP_BYTES = 256 * 1024, 4096
+_READ_SIZE = 256 * 1024
+_STEP_BYTES = 4096
 _LINE_SLACK = len(codecs.BOM_UTF8) + 1  # a BOM and a CR don't count towards a line's cap
 
 
@@ -89,12 +90,18 @@ class _Reader:
         self, offset: int, limits: Mapping[str, Limit] | None, sent_as: SentAs = AS_UTF8
     ) -> None:
         table = LimitTable({}) if limits is None else limits
-        self._max_bytes, self._max_events = table["MAX_BATCH_BYTES"], table["MAX_BATCH_EVENTS"]
+        self._max_bytes = table["MAX_BATCH_BYTES"]
+        self._max_events = table["MAX_BATCH_EVENTS"]
         # A line that no batch could hold is too long as well.
         self._max_line = min(table["MAX_JSONL_LINE_BYTES"], self._max_bytes)
-        self._batch, self._batch_bytes, self._reported = Batch(offset), 0, offset
-        self._number, self._length = 1, 0
-        self._sent_as, self._sent = sent_as, sent_as.bom  # the line's bytes, as they were sent
+        self._batch = Batch(offset)
+        self._batch_bytes = 0
+        self._reported = offset
+        self._number = 1
+        self._length = 0
+        # the line's bytes, as they were sent
+        self._sent_as = sent_as
+        self._sent = sent_as.bom
         self._line = bytearray()
         self.dropped: dict[int, SkippedLine] = {}
 
@@ -165,13 +172,17 @@ class _Reader:
         batch.next_offset += self._sent
         self._sent = 0
         self._batch_bytes += size
-        self._number, self._length, self._line = self._number + 1, 0, bytearray()
+        self._number = self._number + 1
+        self._length = 0
+        self._line = bytearray()
         if max(len(batch.events), len(batch.skipped)) >= self._max_events:
             yield self._close()
 
     def _close(self) -> Batch:
-        batch, self._reported = self._batch, self._batch.next_offset
-        self._batch, self._batch_bytes = Batch(batch.next_offset), 0
+        batch = self._batch
+        self._reported = self._batch.next_offset
+        self._batch = Batch(batch.next_offset)
+        self._batch_bytes = 0
         return batch
 
 

@@ -72,7 +72,8 @@ def start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
     if isinstance(loop, _TrioLoop):
         import_module("trio").lowlevel.spawn_system_task(function)
     else:
-        _tasks.add(task := loop.create_task(function()))
+        task = loop.create_task(function())
+        _tasks.add(task)
         task.add_done_callback(_tasks.discard)
 
 
@@ -90,11 +91,13 @@ class Ticker:
     """Calls ``tick`` on the running loop every so many seconds, until it returns False."""
 
     def __init__(self, seconds: float, tick: Callable[[], bool]) -> None:
-        self._seconds, self._tick = seconds, tick
+        self._seconds = seconds
+        self._tick = tick
         self._loop: Loop | None = None
 
     def start(self) -> None:
-        if (loop := running_loop()) != self._loop:  # Another loop may have ended in mid-run.
+        loop = running_loop()
+        if loop != self._loop:  # Another loop may have ended in mid-run.
             self._loop = loop
             loop.call_later(self._seconds, partial(self._run, loop))
 
@@ -110,11 +113,13 @@ class Threads:
     """Threads of our own, since the default pool may be full of the app's handlers."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._count, self._executor = count, ThreadPoolExecutor(count, name)
+        self._count = count
+        self._executor = ThreadPoolExecutor(count, name)
         self._limiter: anyio.CapacityLimiter | None = None
 
     async def run(self, call: Callable[..., T], *arguments: Any) -> T:
-        if not isinstance(loop := running_loop(), _TrioLoop):
+        loop = running_loop()
+        if not isinstance(loop, _TrioLoop):
             # anyio's threads fail under granian's own scheduler.
             return await loop.run_in_executor(self._executor, call, *arguments)
         limiter = self._limiter = self._limiter or anyio.CapacityLimiter(self._count)
@@ -129,7 +134,8 @@ class _Sweeper:
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.is_running = loop, True
+        self.loop = loop
+        self.is_running = True
         self.waits: dict[tuple[asyncio.Task[Any], object], float] = {}
         """The seconds left, by task and call: stacked guards share a task."""
         loop.call_later(TICK, self._sweep, loop.time())
@@ -161,14 +167,16 @@ async def within(seconds: float, call: Callable[[], Awaitable[T]]) -> tuple[T | 
     """The call's result, or None if it didn't come in time; and how long it took."""
     sweeper = _this_thread.sweeper
     if sweeper is None or not sweeper.is_running or (task := current_task(sweeper.loop)) is None:
-        if isinstance(loop := running_loop(), _TrioLoop) or (task := current_task()) is None:
+        loop = running_loop()
+        if isinstance(loop, _TrioLoop) or (task := current_task()) is None:
             start = anyio.current_time()
             with anyio.move_on_after(max(seconds, TICK)):
                 return await call(), anyio.current_time() - start
             return None, seconds
         sweeper = _this_thread.sweeper = _Sweeper(loop)
     waits = sweeper.waits
-    waits[wait := (task, id(call))] = seconds
+    wait = (task, id(call))
+    waits[wait] = seconds
     try:
         result = await call()
     except asyncio.CancelledError:

@@ -67,7 +67,8 @@ def _limited_cgroups() -> Iterator[Container]:
             for name in names:
                 with suppress(OSError, ValueError):  # It is absent, or "max".
                     yield Container(int((folder / name).read_text()), statistics, counts)
-            if limit := _read_statistics(statistics).get(_PARENTS_LIMIT):
+            limit = _read_statistics(statistics).get(_PARENTS_LIMIT)
+            if limit:
                 yield Container(limit, statistics, counts)
 
 
@@ -89,7 +90,8 @@ def _memory_of(process: psutil.Process) -> int:
 
 
 def _memory_of_the_server() -> int:
-    if (pid := master()) is None:
+    pid = master()
+    if pid is None:
         return own_memory()
     total = 0
     for process in (_process(pid), *_process(pid).children()):
@@ -108,7 +110,8 @@ def return_freed_memory() -> None:
 
     By itself it keeps freed blocks of up to 32 MiB, in a separate heap for each thread.
     """
-    if (libc := _glibc()) is not None:
+    libc = _glibc()
+    if libc is not None:
         libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BY_MALLOC)
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BY_MALLOC)
         libc.malloc_trim(0)
@@ -121,7 +124,8 @@ def _glibc() -> ctypes.CDLL | None:
 
 def master() -> int | None:
     """The process that started this one, if it is one of a server's workers."""
-    if (parent := multiprocessing.parent_process()) is not None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
         # A test may start separate servers with multiprocessing too, so look at what this one runs.
         target = getattr(multiprocessing.current_process(), "_target", None)
         module = getattr(target, "__module__", None) or ""
@@ -145,9 +149,11 @@ def _gunicorns_arbiter() -> Any:
 
 def count_workers() -> int:
     """It may read the list of all processes, so don't ask often."""
-    if (arbiter := _gunicorns_arbiter()) is not None:
+    arbiter = _gunicorns_arbiter()
+    if arbiter is not None:
         return max(int(arbiter.num_workers), 1)
-    if (pid := master()) is not None:
+    pid = master()
+    if pid is not None:
         with suppress(*ERRORS):
             commands = (" ".join(child.cmdline()) for child in psutil.Process(pid).children())
             return max(sum("resource_tracker" not in command for command in commands), 1)

@@ -15,28 +15,33 @@ from benchmarks.simulator.world import Call, World
 
 
 def busy(world: World) -> Scene:
-    (scene := Scene(world, 5)).service(world.random.choice([1, 8]), lambda _: 0.92)
+    scene = Scene(world, 5)
+    scene.service(world.random.choice([1, 8]), lambda _: 0.92)
     return scene
 
 
 def bursts(world: World) -> Scene:
-    (scene := Scene(world, 10)).service(few(world), lambda t: 8 if t % 14 > 13.3 else 0.5)
+    scene = Scene(world, 10)
+    scene.service(few(world), lambda t: 8 if t % 14 > 13.3 else 0.5)
     return scene
 
 
 def long_burst(world: World) -> Scene:
     """Twenty seconds of work come in four, from clients who wait."""
-    (scene := Scene(world, 120)).service(few(world), lambda t: 5 if 5 < t < 9 else 0.3)
+    scene = Scene(world, 120)
+    scene.service(few(world), lambda t: 5 if 5 < t < 9 else 0.3)
     return scene
 
 
 def a_little_over(world: World) -> Scene:
-    (scene := Scene(world, 30)).service(few(world), lambda t: 1.12 if ONSET < t < 30 else 0.5)
+    scene = Scene(world, 30)
+    scene.service(few(world), lambda t: 1.12 if ONSET < t < 30 else 0.5)
     return scene
 
 
 def batch_job(world: World) -> Scene:
-    (scene := Scene(world, 60)).service(1, lambda _: 0.2)
+    scene = Scene(world, 60)
+    scene.service(1, lambda _: 0.2)
     world.callers(next(iter(world.handlers)), 300, ONSET, scene.until, patience=60)
     return scene
 
@@ -44,7 +49,8 @@ def batch_job(world: World) -> Scene:
 def cache(world: World) -> Scene:
     """The misses are overloaded. But a limit would lose more hits than it could save misses."""
     hits = world.random.uniform(0.3, 0.7)
-    (scene := Scene(world, 3, until=30)).service(few(world), step(0.5, 2), hits=hits)
+    scene = Scene(world, 3, until=30)
+    scene.service(few(world), step(0.5, 2), hits=hits)
     return scene
 
 
@@ -89,7 +95,8 @@ def outage(world: World) -> Scene:
 
 def ten_times_the_traffic(world: World) -> Scene:
     mean = log_uniform(world.random, 0.1, 3)
-    (scene := Scene(world, 15, until=25)).upstream("/call", step(15, 150), lambda _: mean, 0.8)
+    scene = Scene(world, 15, until=25)
+    scene.upstream("/call", step(15, 150), lambda _: mean, 0.8)
     return scene
 
 
@@ -98,7 +105,8 @@ def colder_cache(world: World) -> Scene:
         is_hit = call.random.random() < step(0.9, 0.03)(world.now)
         await asyncio.sleep(spread(call.random, 0.02 if is_hit else 3, 0.8))
 
-    (scene := Scene(world, 10)).offer("/search", lambda _: 50, search)
+    scene = Scene(world, 10)
+    scene.offer("/search", lambda _: 50, search)
     return scene
 
 
@@ -110,7 +118,8 @@ def long_polls(world: World) -> Scene:
         if call.random.random() >= reads:
             await asyncio.sleep(min(call.random.expovariate(1 / step(0.2, 30)(world.now)), 20))
 
-    (scene := Scene(world, 25, until=50)).offer("/poll", lambda _: 40, poll)
+    scene = Scene(world, 25, until=50)
+    scene.offer("/poll", lambda _: 40, poll)
     return scene
 
 
@@ -127,7 +136,8 @@ def batching_model(world: World) -> Scene:
         inside.remove(call)
 
     rate = world.random.uniform(0.7, 0.85) / (10 * each)
-    (scene := Scene(world, 8)).offer("/chat", step(5, rate), decode)
+    scene = Scene(world, 8)
+    scene.offer("/chat", step(5, rate), decode)
     return scene
 
 
@@ -171,7 +181,8 @@ def waiting_dependency(world: World) -> Scene:
         await asyncio.sleep(spread(call.random, wait, 0.3))
         await Threads().work(call, 0.01)
 
-    (scene := Scene(world, 3 * wait + 1, until=20)).offer("/a", step(10, 120), handler, is_def=True)
+    scene = Scene(world, 3 * wait + 1, until=20)
+    scene.offer("/a", step(10, 120), handler, is_def=True)
     return scene
 
 

@@ -35,24 +35,28 @@ def _flood(world: World) -> Curve:
 
 
 def one_route(world: World) -> Scene:
-    (scene := _flooded(world)).service(1, _flood(world))
+    scene = _flooded(world)
+    scene.service(1, _flood(world))
     return scene
 
 
 def shared_pool(world: World) -> Scene:
-    (scene := _flooded(world)).service(world.random.choice([3, 5, 12, 30]), _flood(world))
+    scene = _flooded(world)
+    scene.service(world.random.choice([3, 5, 12, 30]), _flood(world))
     return scene
 
 
 def two_pools(world: World) -> Scene:
-    (scene := _flooded(world)).service(3, _flood(world), mean=0.04)
+    scene = _flooded(world)
+    scene.service(3, _flood(world), mean=0.04)
     scene.service(2, _flood(world), mean=0.4)
     return scene
 
 
 def pool_slows(world: World) -> Scene:
     slowness = step(1, world.random.choice([4, 4, 6]))
-    (scene := _flooded(world)).service(few(world), lambda _: 0.6, mean=0.08, slowness=slowness)
+    scene = _flooded(world)
+    scene.service(few(world), lambda _: 0.6, mean=0.08, slowness=slowness)
     return scene
 
 
@@ -63,31 +67,36 @@ def slow_pool(world: World) -> Scene:
 
 
 def patient_clients(world: World) -> Scene:
-    (scene := _flooded(world, 40, patience=120)).service(few(world), _flood(world))
+    scene = _flooded(world, 40, patience=120)
+    scene.service(few(world), _flood(world))
     scene.useful_within = 12
     return scene
 
 
 def mild(world: World) -> Scene:
-    (scene := _flooded(world, 45)).service(few(world), step(0.5, 1.2))
+    scene = _flooded(world, 45)
+    scene.service(few(world), step(0.5, 1.2))
     return scene
 
 
 def no_queue(world: World) -> Scene:
-    (scene := _flooded(world)).service(few(world), _flood(world), kind=TimeSharing)
+    scene = _flooded(world)
+    scene.service(few(world), _flood(world), kind=TimeSharing)
     return scene
 
 
 def hidden_retries(world: World) -> Scene:
     world.hides_leaving = True
     world.retries = 2
-    (scene := _flooded(world, 40)).service(few(world), step(0.5, 1.6))
+    scene = _flooded(world, 40)
+    scene.service(few(world), step(0.5, 1.6))
     return scene
 
 
 def cold_flood(world: World) -> Scene:
     load = world.random.uniform(1.5, 4)
-    (scene := _flooded(world, 15)).service(few(world), lambda _: load)
+    scene = _flooded(world, 15)
+    scene.service(few(world), lambda _: load)
     return scene
 
 

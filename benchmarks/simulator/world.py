@@ -98,7 +98,8 @@ class World:
     def at(self, moment: float, act: Callable[[], Awaitable[Any] | None]) -> None:
         async def later() -> None:
             await asyncio.sleep(moment)
-            if (acting := act()) is not None:
+            acting = act()
+            if acting is not None:
                 await acting
 
         self._starts.append(later)

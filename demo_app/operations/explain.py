@@ -33,7 +33,8 @@ def why(context: Context, given: Why) -> Result:
     """Walk the graph outwards from the fact that best matches a decision, or has it as its id."""
     hops = context.limits["DEFAULT_WHY_HOPS"] if given.max_hops is None else given.max_hops
     with context.database.read() as db:
-        seeds, cut = [given.decision], False
+        seeds = [given.decision]
+        cut = False
         if not graph.exists(db, given.decision, given.workspace):
             found, cut = search(context, db, given.decision, Among(given.where), 1)
             seeds = [hit.id for hit in found]
@@ -42,7 +43,8 @@ def why(context: Context, given: Why) -> Result:
         room = int(context.limits["MAX_PAGE_BYTES"])
         for node, (hop, _) in walked.nodes.items():
             content = graph.label(db, node) or ""
-            if (room := room - len(content.encode())) < 0 and nodes:
+            room = room - len(content.encode())
+            if room < 0 and nodes:
                 break
             nodes[node] = {"id": node, "content": content, "hop": hop}
     return {
@@ -81,11 +83,10 @@ def entity(context: Context, given: Entity) -> Result:
 
 
 def _mentions(context: Context, db: Connection, node: str) -> tuple[list[Result | None], bool]:
-    most, room = (
-        context.limits["MAX_ENTITY_FACTS"],
-        int(context.limits["DEFAULT_BODY_BUDGET_CHARS"]),
-    )
-    rows, found = graph.mentions(db, node, most + 1, max(most + 1, _MENTIONS_READ)), []
+    most = context.limits["MAX_ENTITY_FACTS"]
+    room = int(context.limits["DEFAULT_BODY_BUDGET_CHARS"])
+    rows = graph.mentions(db, node, most + 1, max(most + 1, _MENTIONS_READ))
+    found = []
     for fact_id, chars in rows[:most]:
         if chars <= room:
             room -= chars
@@ -98,14 +99,13 @@ def _mentions(context: Context, db: Connection, node: str) -> tuple[list[Result 
 def _relations(
     context: Context, db: Connection, node: str, end: graph.Direction
 ) -> tuple[list[Result], bool]:
-    max_rows, max_found = (
-        context.limits["MAX_ENTITY_SCAN_EDGES"],
-        context.limits["MAX_ENTITY_RELATIONS"],
-    )
+    max_rows = context.limits["MAX_ENTITY_SCAN_EDGES"]
+    max_found = context.limits["MAX_ENTITY_RELATIONS"]
     found: dict[tuple[str, str], None] = {}
     cut = False
     for read, pair in enumerate(graph.typed_edges(db, node, end, max_rows + 1)):
-        if cut := read == max_rows or (len(found) == max_found and pair not in found):
+        cut = read == max_rows or (len(found) == max_found and pair not in found)
+        if cut:
             context.cuts("MAX_ENTITY_SCAN_EDGES" if read == max_rows else "MAX_ENTITY_RELATIONS")
             break
         found[pair] = None

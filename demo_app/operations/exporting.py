@@ -67,20 +67,24 @@ def export(context: Context) -> Iterator[bytes]:
     """Each chunk is a read of its own, so that a slow client keeps no snapshot open."""
     yield orjson.dumps({"type": "export", "version": VERSION}) + b"\n"
     for read in records.KINDS:
-        position, has_more = 0, True
+        position = 0
+        has_more = True
         while has_more:
-            chunk, has_more = bytearray(), False
+            chunk = bytearray()
+            has_more = False
             with context.database.read() as db:
                 for position, record in read(db, position):  # noqa: B007, B020
                     chunk += _line(record, context.limits["MAX_JSONL_LINE_BYTES"]) + b"\n"
-                    if has_more := len(chunk) >= _CHUNK_BYTES:
+                    has_more = len(chunk) >= _CHUNK_BYTES
+                    if has_more:
                         break
             yield bytes(chunk)
 
 
 def _line(record: dict[str, Any], most_bytes: int) -> bytes:
     """JSON writes a control character in six bytes, which could make a line too long to import."""
-    if len(line := orjson.dumps(record)) <= most_bytes or "text" not in record:
+    line = orjson.dumps(record)
+    if len(line) <= most_bytes or "text" not in record:
         return line
     record["text_b64"] = b64encode(record.pop("text").encode()).decode()
     return orjson.dumps(record)

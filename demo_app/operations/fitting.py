@@ -53,7 +53,8 @@ def fill(
         text = pieces[index].text.lower()
         return -priority[index], -sum(word in text for word in words)
 
-    room, included = given.token_budget, set()
+    room = given.token_budget
+    included = set()
     for index in sorted(priority, key=rank):
         if tokens[index] <= room:
             room -= tokens[index]

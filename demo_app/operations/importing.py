@@ -93,7 +93,8 @@ class Import:
         def seconds(moment: datetime | None) -> float | None:
             return moment.timestamp() if moment else None
 
-        now, expires_at = time.time(), seconds(given.expires_at) or expires_at
+        now = time.time()
+        expires_at = seconds(given.expires_at) or expires_at
         if expires_at is not None and expires_at <= now:  # it would take a live one with it
             raise Problem(422, "expires_at: it has expired.")
         self._context.expiry(None if expires_at is None else int(expires_at - now))
@@ -104,7 +105,9 @@ class Import:
         }
 
     def _write(self, records: Sequence[_Record], skipped: dict[int, str]) -> None:
-        ids, counts, failed = [], Counter[str](), {}
+        ids = []
+        counts = Counter[str]()
+        failed = {}
         with self._context.database.write() as db:
             most = max(self._context.limits["MAX_STORE_BYTES"], read_state(db).bytes)
             for record in records:

@@ -43,10 +43,13 @@ def read_lines(context: Context, path: str, offset: int) -> Lines:
     """One batch of whole lines. A line that is too long, or not text, is stepped over."""
     table = context.limits
     room = min(table["MAX_BATCH_BYTES"], table["MAX_TRANSCRIPT_BYTES"])
-    cap, lines, skipped = min(table["MAX_JSONL_LINE_BYTES"], room), [], list[Result]()
+    cap = min(table["MAX_JSONL_LINE_BYTES"], room)
+    lines = []
+    skipped = list[Result]()
     with _open(context, path, "/path") as file:
         _go_to(file, offset)
-        size, has_more = 0, True
+        size = 0
+        has_more = True
         for _ in range(table["MAX_BATCH_EVENTS"]):
             line = rest = file.readline(cap + len(b"\r\n"))
             while rest and not rest.endswith(b"\n"):
@@ -113,7 +116,8 @@ def _open_under(root: Path, relative: Path) -> BinaryIO:
         for name in relative.parts:
             # Without O_NONBLOCK, opening a FIFO waits for a writer.
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-            parent, descriptor = descriptor, os.open(name, flags, dir_fd=descriptor)
+            parent = descriptor
+            descriptor = os.open(name, flags, dir_fd=descriptor)
             os.close(parent)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise FileNotFoundError

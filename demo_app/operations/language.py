@@ -42,7 +42,9 @@ class Terms(NamedTuple):
 
 
 def sentences(text: str) -> list[str]:
-    text, start, parts = text.removeprefix("\ufeff"), 0, []
+    text = text.removeprefix("\ufeff")
+    start = 0
+    parts = []
     for gap in _SENTENCE_END.finditer(text):
         if not _is_after_an_abbreviation(text, gap):
             parts.append(text[start : gap.start()])
@@ -55,7 +57,8 @@ def _is_after_an_abbreviation(text: str, gap: re.Match[str]) -> bool:
     following = _NEXT_WORD.match(text, gap.end())
     if not last or not following or not gap[0].startswith((" ", "\t")):
         return False
-    word, next_word = last[1].lower(), following[1]
+    word = last[1].lower()
+    next_word = following[1]
     if word in ("e.g", "i.e", "vs", "cf"):
         return True
     # "J. Smith" goes on. "Main St. He" doesn't, and nor does "Plan B. Carol".
@@ -83,7 +86,8 @@ def terms(query: str, count: int, is_known: Callable[[str], bool] = lambda term:
             words[word or joined] = None
         elif joined not in words:
             pieces = _PIECE.findall(joined) or [joined]
-            if len(between := _PARTICLES.split(joined)) > 1 and any(between):
+            between = _PARTICLES.split(joined)
+            if len(between) > 1 and any(between):
                 # A character between two of these is a word, and a piece of only these is none.
                 pieces = [piece for piece in pieces if not _PARTICLES.fullmatch(piece)]
                 pieces += [part for part in between if _HAN.fullmatch(part)]

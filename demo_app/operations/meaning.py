@@ -46,7 +46,8 @@ class Meaning:
                 self._matrix[len(self._ids)] = np.frombuffer(vector, np.float32)
                 self._ids.append(fact)
                 self._positions.append(position)
-            ids, scores = self._ids, self._matrix[: len(self._ids)] @ target
+            ids = self._ids
+            scores = self._matrix[: len(self._ids)] @ target
         related = np.flatnonzero(scores > _UNRELATED_BELOW)
         for index in related[np.argsort(-scores[related], kind="stable")]:
             yield ids[index], float(scores[index])
@@ -54,9 +55,11 @@ class Meaning:
     def drop_forgotten(self, db: Connection) -> None:
         """A fact may also have expired, or been forgotten through another worker."""
         with self._lock:
-            if gone := vectors.forgotten(db, self._positions):
+            gone = vectors.forgotten(db, self._positions)
+            if gone:
                 kept = [index for index, at in enumerate(self._positions) if at not in gone]
-                old, self._matrix = self._matrix, self._matrix[kept]
+                old = self._matrix
+                self._matrix = self._matrix[kept]
                 old.fill(0)
                 self._ids = [self._ids[index] for index in kept]
                 self._positions = [self._positions[index] for index in kept]

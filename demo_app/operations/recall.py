@@ -116,7 +116,8 @@ def _budget(context: Context, given: Recall, name: str) -> int:
 
 
 def _deliver(context: Context, db: Connection, given: Recall, ranked: Sequence[Hit]) -> Result:
-    chars, size = _budget(context, given, "body_budget"), 0
+    chars = _budget(context, given, "body_budget")
+    size = 0
     memories: list[dict[str, Any]] = []
     omitted: list[str] = []
     for hit in islice(ranked, min(given.offset, len(ranked)), None):
@@ -132,7 +133,8 @@ def _deliver(context: Context, db: Connection, given: Recall, ranked: Sequence[H
         if hit.chars > chars:
             omitted.append(hit.id)
         else:
-            chars, size = chars - hit.chars, size + hit.size
+            chars = chars - hit.chars
+            size = size + hit.size
             memories.append({"score": float(f"{hit.score:.4g}"), **(facts.get(db, hit.id) or {})})
     end = given.offset + len(memories) + len(omitted)
     more = end < len(ranked)
@@ -163,10 +165,8 @@ def _relations(
     def size(delivery: Result) -> int:
         return len(orjson.dumps({"relation_delivery": delivery}).decode())
 
-    budget, cap = (
-        _budget(context, given, "relation_budget"),
-        _budget(context, given, "relation_edge_cap"),
-    )
+    budget = _budget(context, given, "relation_budget")
+    cap = _budget(context, given, "relation_edge_cap")
     edges = graph.links_among(db, ids, cap + 1)
     if len(edges) > cap:
         context.cuts("DEFAULT_RELATION_EDGE_CAP", given.relation_edge_cap is None)

@@ -78,15 +78,18 @@ def _read(context: Context, given: CompileTranscript) -> tuple[str, Result]:
 
 
 def _segments(context: Context, text: str) -> list[bytes]:
-    cap, most = context.limits["MAX_FRAGMENT_BYTES"], context.limits["MAX_FRAGMENTS"]
-    # One buffer and its ends, since a million tiny turns would be dear as objects.
-    said, ends = bytearray(), array("Q", [0])
+    cap = context.limits["MAX_FRAGMENT_BYTES"]
+    most = context.limits["MAX_FRAGMENTS"]
+    # One buffer and its ends, since a million tiny turns would be costly as objects.
+    said = bytearray()
+    ends = array("Q", [0])
     for part in (part for turn in turns(text) for part in _cut(turn.encode(), cap)):
         said += part + b"\n"
         ends.append(len(said))
     if len(ends) - 1 > most:
         # Any two neighbours end up larger than this together, so there can't be too many.
-        size, merged = min(2 * len(said) // max(most - 2, 1) + 1, cap), array("Q", [0])
+        size = min(2 * len(said) // max(most - 2, 1) + 1, cap)
+        merged = array("Q", [0])
         for start, end in pairwise(ends[:-1]):
             if end - 1 - merged[-1] > size and start > merged[-1]:
                 merged.append(start)

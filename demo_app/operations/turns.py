@@ -21,7 +21,8 @@ _SAID = ("summary", "content", "message", "result", "text")
 
 def turns(text: str) -> Iterator[str]:
     # A log may have stray lines, even at its start. A conversation may quote a record.
-    record, start = _RECORD.search(text), _TURN_START.search(text)
+    record = _RECORD.search(text)
+    start = _TURN_START.search(text)
     if _OPENS_LIKE_JSON.match(text) or (record and (not start or record.start() < start.start())):
         found = (turn for line in _LINE.finditer(text) for turn in _of_line(line[0]))
     else:
@@ -53,8 +54,10 @@ def _of_line(line: str) -> list[str]:
 def _of_message(message: dict[str, Any], default_role: object) -> list[str]:
     """A tool's result is a turn of its own, whoever's message carries it."""
     role = str(message.get("role") or default_role or "user").capitalize()
-    content, calls = message.get("content"), message.get("tool_calls")
-    said, results = [], []
+    content = message.get("content")
+    calls = message.get("tool_calls")
+    said = []
+    results = []
     for part in chain(_listed(content), _listed(calls)):
         match part:
             case {"type": str(kind)} if kind.endswith(("result", "output")):

@@ -31,7 +31,8 @@ def _walk(context: Context, db: Connection, seeds: list[str], hops: int) -> Walk
     max_degree, max_nodes, max_edges = (
         context.limits[name] for name in ("MAX_WHY_NODE_DEGREE", "MAX_WHY_NODES", "MAX_WHY_EDGES")
     )
-    found, queue = Walk({seed: (0, seed) for seed in seeds}), deque(seeds)
+    found = Walk({seed: (0, seed) for seed in seeds})
+    queue = deque(seeds)
     while queue:
         hop, seed = found.nodes[node := queue.popleft()]
         if hop >= hops:

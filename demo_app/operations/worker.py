@@ -14,7 +14,8 @@ from limits_middleware import LimitExceeded
 logger = logging.getLogger("demo_app")
 
 _POLL_SECONDS = 1  # for what other processes queued, or left behind
-_EMBED_AT_ONCE, _CATCH_UP_AT_ONCE = 16, 64
+_EMBED_AT_ONCE = 16
+_CATCH_UP_AT_ONCE = 64
 _IDLE_SECONDS = 0.5
 
 
@@ -23,7 +24,8 @@ class Worker(threading.Thread):
         super().__init__(name="autograph", daemon=True)
         self._context = context
         self._stopping = False
-        self._embedded_to, self._logged_at = 0, 0.0
+        self._embedded_to = 0
+        self._logged_at = 0.0
         with context.database.read() as db:
             self._dropped = read_state(db).autograph_dropped
 
@@ -67,16 +69,15 @@ class Worker(threading.Thread):
 
     def _log_drops(self, dropped: int) -> None:
         if dropped > self._dropped and time.monotonic() - self._logged_at > _POLL_SECONDS:
-            count, self._dropped, self._logged_at = (
-                dropped - self._dropped,
-                dropped,
-                time.monotonic(),
-            )
+            count = dropped - self._dropped
+            self._dropped = dropped
+            self._logged_at = time.monotonic()
             logger.warning("%d enrichments were dropped; they will be caught up when idle", count)
 
     def _read(self, text: str) -> tuple[list[str], list[tuple[str, str, str]], bool]:
         """The edges of one fact, within the caps on a caller's links; and whether that cut any."""
-        limits, cut = self._context.limits, False
+        limits = self._context.limits
+        cut = False
         found: dict[str | tuple[str, str, str], None] = {}
         for item in names_and_statements(text):
             parts = [item] if isinstance(item, str) else item
@@ -91,7 +92,8 @@ class Worker(threading.Thread):
         return names, [item for item in found if not isinstance(item, str)], cut
 
     def _embed_some(self) -> bool:
-        meaning, database = self._context.meaning, self._context.database
+        meaning = self._context.meaning
+        database = self._context.database
         if meaning is None:
             return False
         with database.read() as db:

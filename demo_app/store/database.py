@@ -36,9 +36,11 @@ def read_state(db: Connection) -> State:
 
 class Database:
     def __init__(self, path: Path, limits: Mapping[str, Limit]) -> None:
-        self._path, self._limits = path, limits
+        self._path = path
+        self._limits = limits
         self._readers: list[Connection] = []
-        self._turn, self._count_lock = threading.Lock(), threading.Lock()
+        self._turn = threading.Lock()
+        self._count_lock = threading.Lock()
         self._writes = 0
         self.written_at = 0.0
         """When a caller of this process last wrote, by the monotonic clock."""
@@ -123,7 +125,8 @@ class Database:
 
     @contextmanager
     def _place_in_line(self, own: bool) -> Iterator[None]:
-        cap, counted = self._limits["MAX_PENDING_WRITES"], int(not own)
+        cap = self._limits["MAX_PENDING_WRITES"]
+        counted = int(not own)
         with self._count_lock:
             if counted and self._writes > cap:  # one of them is running, not waiting
                 raise _refusal(cap, 503, "The store is busy")
@@ -137,7 +140,8 @@ class Database:
 
     def check_quotas(self) -> None:
         """Inside a write. Only growth is refused, so a store over a lowered cap can be emptied."""
-        before, after = self._before, read_state(self._writer)
+        before = self._before
+        after = read_state(self._writer)
         for name, was, now in (
             ("MAX_STORE_FACTS", before.facts, after.facts),
             ("MAX_STORE_BYTES", before.bytes, after.bytes),

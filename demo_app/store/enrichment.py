@@ -7,7 +7,8 @@ from demo_app.store.database import Connection, read_state
 
 def enqueue(db: Connection, facts: Iterable[str], room: int) -> None:
     """Those that find the queue full are dropped into the backlog."""
-    waiting, dropped = set(queued(db)), []
+    waiting = set(queued(db))
+    dropped = []
     for fact in facts:
         if fact in waiting:
             continue

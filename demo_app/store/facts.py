@@ -46,8 +46,11 @@ def put(db: Connection, fact: Fact) -> tuple[str, bool]:
 
     Remembering again renews the time to live, and replaces the metadata if some is given.
     """
-    text, workspace, indexed = fact.text, fact.workspace, for_the_index(fact.text)
-    fact_id, stored = make_id("f_", text, workspace=workspace), canonical(fact.metadata or {})
+    text = fact.text
+    workspace = fact.workspace
+    indexed = for_the_index(fact.text)
+    fact_id = make_id("f_", text, workspace=workspace)
+    stored = canonical(fact.metadata or {})
     size = len(text.encode()) + len(stored) + size_of(workspace)
     labels = "" if workspace == DEFAULT_WORKSPACE else f"{_NOT_DEFAULT} {_label(workspace)}"
     small = (fact_id, workspace, fact.embed, fact.stored_at, fact.expires_at, len(text), size)
@@ -73,7 +76,8 @@ def delete(db: Connection, fact_id: str) -> bool:
 
 def get(db: Connection, fact_id: str) -> dict[str, Any] | None:
     query = "SELECT content, metadata, workspace, stored_at, expires_at FROM facts WHERE id = ?"
-    if (row := db.execute(query, (fact_id,)).fetchone()) is None:
+    row = db.execute(query, (fact_id,)).fetchone()
+    if row is None:
         return None
     return {
         "id": fact_id,
@@ -125,7 +129,8 @@ def hits(db: Connection, scored: Iterable[tuple[str, float]], among: Among) -> I
     )
     members = canonical(among.metadata or {})
     for fact_id, score in scored:
-        if row := db.execute(query, (fact_id, among.workspace, members)).fetchone():
+        row = db.execute(query, (fact_id, among.workspace, members)).fetchone()
+        if row:
             yield Hit(fact_id, score, *row)
 
 

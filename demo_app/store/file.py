@@ -102,7 +102,8 @@ def back_up(path: Path, target: Path) -> None:
         ):
             if not _version(db, path):
                 raise _foreign(path)
-            create_for_its_owner(draft := Path(folder, "draft"))
+            draft = Path(folder, "draft")
+            create_for_its_owner(draft)
             with closing(sqlite3.connect(draft)) as copy:
                 db.backup(copy)
             draft.replace(target)

@@ -34,7 +34,8 @@ class Source:
 
 def put(db: Connection, source: Source, stored_at: float | None, expires_at: float | None) -> None:
     """Stored again, it lives for the longer time, as someone may still count on the first."""
-    metadata, media = canonical(source.metadata), source.bytes_b64
+    metadata = canonical(source.metadata)
+    media = source.bytes_b64
     size = len(source.utf8) + len((source.mime or "").encode()) + len(metadata) + len(media or "")
     small = (
         source.handle,

@@ -46,7 +46,8 @@ def forgotten(db: Connection, positions: Sequence[int]) -> set[int]:
     """Of the rising positions of all the vectors that one has read, those that are gone."""
     [(newest,)] = db.execute("SELECT total(seq) FROM sqlite_sequence WHERE name = 'vectors'")
     known = positions[: bisect_right(positions, newest)]  # This snapshot may be older than those.
-    of_known, last = "FROM vectors INDEXED BY sqlite_autoindex_vectors_1 WHERE seq <= ?", known[-1:]
+    of_known = "FROM vectors INDEXED BY sqlite_autoindex_vectors_1 WHERE seq <= ?"
+    last = known[-1:]
     if not known or db.execute(f"SELECT count(*) {of_known}", last).fetchone()[0] == len(known):
         return set()
     return set(known) - {position for (position,) in db.execute(f"SELECT seq {of_known}", last)}

@@ -43,7 +43,8 @@ def is_loopback(name: str) -> bool:
 
 class AccessCheck:
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self.app, self._access = app, access
+        self.app = app
+        self._access = access
         self._hosts = {host_name(host.strip()) for host in access.hosts} - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,7 +57,8 @@ class AccessCheck:
             await reply(problem.to_problem(), problem.status, headers)(scope, receive, send)
 
     def _problem(self, scope: Scope) -> Problem | None:
-        headers, access = Headers(raw=list(scope["headers"])), self._access
+        headers = Headers(raw=list(scope["headers"]))
+        access = self._access
         on_loopback = access.on_loopback
         if on_loopback is None:
             on_loopback = is_loopback(str((scope.get("server") or [""])[0]))

@@ -34,7 +34,8 @@ from limits_middleware import LimitExceeded, LimitsMiddleware, limit_exceeded_ha
 
 def create_app(memory: Memory, access: Access | None = None) -> Starlette:
     """The app takes over ``memory``, and closes it at shutdown."""
-    calls, registry = Calls(memory), CollectorRegistry()
+    calls = Calls(memory)
+    registry = CollectorRegistry()
     mcp = session_manager(calls)
     count_cuts(memory, registry)
     page = _page()

@@ -54,8 +54,11 @@ def export_endpoint(calls: Calls) -> Endpoint:
 
 def import_endpoint(calls: Calls) -> Endpoint:
     async def endpoint(request: Request) -> Response:
-        memory, admission = calls.memory, request.scope["limits"]
-        job, status, problem = Import(memory.context), 200, {}
+        memory = calls.memory
+        admission = request.scope["limits"]
+        job = Import(memory.context)
+        status = 200
+        problem = {}
         try:
             async for batch in aread_batches(
                 request.stream(),

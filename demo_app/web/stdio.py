@@ -60,8 +60,10 @@ class _Line:
     """One line, as an ASGI request."""
 
     def __init__(self, first: bytes, pieces: ObjectReceiveStream[bytes]) -> None:
-        self._unread, self._pieces = [first], pieces
-        self._ended, self._refusal = False, b""
+        self._unread = [first]
+        self._pieces = pieces
+        self._ended = False
+        self._refusal = b""
         self._is_a_notification = _NOTIFICATION.match(first) is not None
 
     async def pass_through(self, guard: LimitsMiddleware) -> None:
@@ -120,6 +122,7 @@ class _Session:
 
     async def write_all(self, messages: ObjectReceiveStream[SessionMessage]) -> None:
         async for outgoing in messages:
-            _write(written := outgoing.message.model_dump(by_alias=True, exclude_unset=True))
+            written = outgoing.message.model_dump(by_alias=True, exclude_unset=True)
+            _write(written)
             if "method" not in written and (answered := self._answered.pop(written["id"], None)):
                 answered.set()

@@ -13,7 +13,10 @@ from demo_app.service import OPERATIONS
 from demo_app.web.calls import Calls, parse
 from limits_middleware import LimitExceeded
 
-_INVALID_REQUEST, _NO_SUCH_METHOD, _INVALID_PARAMS, _INTERNAL = -32600, -32601, -32602, -32603
+_INVALID_REQUEST = -32600
+_NO_SUCH_METHOD = -32601
+_INVALID_PARAMS = -32602
+_INTERNAL = -32603
 
 
 def websocket_endpoint(calls: Calls) -> Callable[[WebSocket], Awaitable[None]]:
@@ -22,7 +25,8 @@ def websocket_endpoint(calls: Calls) -> Callable[[WebSocket], Awaitable[None]]:
         with suppress(WebSocketDisconnect):
             while (message := await socket.receive())["type"] == "websocket.receive":
                 request = parse(message.get("text") or message.get("bytes") or b"")
-                if (response := await _answer(calls, request, socket.scope)) is not None:
+                response = await _answer(calls, request, socket.scope)
+                if response is not None:
                     await socket.send_text(json.dumps({"jsonrpc": "2.0", **response}))
                 del message, request, response  # the budget stops counting them at receive()
 

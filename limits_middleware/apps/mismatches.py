@@ -21,7 +21,8 @@ _UNFITTING = {":int": "+1", ":float": "+1", ":uuid": "x", ":str": "1/1", None: "
 
 def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
     inner = innermost(app)
-    routes, is_django = getattr(inner, "routes", None), framework_of(inner) == "django"
+    routes = getattr(inner, "routes", None)
+    is_django = framework_of(inner) == "django"
     served = served_by(app) if policy.routes else []
     yield from _legacy_sse(routes if isinstance(routes, list) else [], policy)
     unserved = [route for route in policy.routes if served and not _is_served(route, served)]
@@ -45,7 +46,8 @@ def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
             wider = (
                 o for o in others if is_same(first, o) and policy.router.find(*o) is policy.default
             )
-            if other := next(wider, None):
+            other = next(wider, None)
+            if other:
                 advice = (
                     "Leave out the method." if other[1] == first[1] else "Use a wider parameter."
                 )

@@ -111,9 +111,11 @@ def kind_of(route: object) -> str:
 
 def _served(routes: object, prefix: str) -> Iterator[Served]:
     for route in flattened(routes):
-        path, served = prefix + (getattr(route, "path", None) or ""), served_at(route, prefix)
+        path = prefix + (getattr(route, "path", None) or "")
+        served = served_at(route, prefix)
         inner = getattr(innermost(getattr(route, "app", None)), "routes", None)
-        if handlers := getattr(route, "route_handlers", None):  # Litestar's
+        handlers = getattr(route, "route_handlers", None)
+        if handlers:  # Litestar's
             for handler in handlers:
                 yield Served(tuple(sorted(handler.http_methods)), path, route, is_one_handler=True)
         else:
@@ -121,7 +123,8 @@ def _served(routes: object, prefix: str) -> Iterator[Served]:
 
 
 def served_at(route: Any, prefix: str) -> Served:
-    path, kind = prefix + (getattr(route, "path", None) or ""), kind_of(route)
+    path = prefix + (getattr(route, "path", None) or "")
+    kind = kind_of(route)
     if "WebSocket" in kind:
         return Served(("WS",), path, route)
     if kind.endswith("Route") and kind not in ("ASGIRoute", "BaseRoute"):

@@ -113,7 +113,8 @@ class Account:
 
     async def send(self, message: Message, send: Send) -> None:
         """Each message goes out before we read it."""
-        kind, meter = message["type"], self.meter
+        kind = message["type"]
+        meter = self.meter
         if kind in ("http.response.start", "websocket.accept"):
             return await send(self._started(message))
         if meter is not None and kind == "http.response.body":
@@ -137,7 +138,8 @@ class Account:
             self.reservation.write()
 
     def _started(self, message: Message) -> Message:
-        headers, self._status = [*message.get("headers", ())], message.get("status", 101)
+        headers = [*message.get("headers", ())]
+        self._status = message.get("status", 101)
         if self.meter is not None and message["type"] == "http.response.start":
             self.meter.begin(BodyHeaders.read(headers), failed=self._status >= 300)
         if self._status in (301, 307, 308) and _only_adds_or_drops_a_slash(self._path, headers):

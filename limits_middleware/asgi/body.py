@@ -63,22 +63,28 @@ class Body:
 
     def may_glance(self) -> bool:
         """Whether the headers promise a small, plain body, and the query passes as it is."""
-        plan, scope = self.ticket.route.plan, self.scope
+        plan = self.ticket.route.plan
+        scope = self.scope
         if not declares_little(scope["headers"], plan.glance_size):
             return False
         if plan.query is None:
             return True
-        if not (query := scope.get("query_string")):
+        query = scope.get("query_string")
+        if not query:
             return not plan.fills_query
-        if (tally := glance_at_query(plan.query, query)) is not None and self.tallies is not None:
+        tally = glance_at_query(plan.query, query)
+        if tally is not None and self.tallies is not None:
             self.tallies = [(plan.query.caps, tally)]
         return tally is not None
 
     def inspect(self) -> Intake:
         """What passes goes into ``buffer``, if there is one."""
-        route, scope = self.ticket.route, self.scope
-        self.headers, self._deadline = BodyHeaders.read(scope["headers"]), Deadline(route)
-        query, budget = scope.get("query_string", b""), self.ticket.gate.process.budget
+        route = self.ticket.route
+        scope = self.scope
+        self.headers = BodyHeaders.read(scope["headers"])
+        self._deadline = Deadline(route)
+        query = scope.get("query_string", b"")
+        budget = self.ticket.gate.process.budget
         inspection = Inspection(route.plan, self.headers, query, budget=budget)
         self.intake = Intake(inspection, self.ticket.lease, self.buffer)
         return self.intake
@@ -87,7 +93,8 @@ class Body:
         self, intake: Intake, arrival: Arrival | None = None
     ) -> Message | None:
         """The next message, unless it has arrived already. None means that it came too late."""
-        self.asked, deadline = True, self._deadline
+        self.asked = True
+        deadline = self._deadline
         try:
             return deadline.count(*(arrival or await within(deadline.seconds, self.receive)))
         except LimitExceeded as error:
@@ -99,7 +106,8 @@ class Body:
         intake.feed(message.get("body", b""), last=self.ended)
 
     async def refuse(self, refusal: Refusal, send: Send) -> None:
-        ticket, self.receive = self.ticket, self.scope.get(DRAIN_FROM, self.receive)
+        ticket = self.ticket
+        self.receive = self.scope.get(DRAIN_FROM, self.receive)
         upload = await self._end_upload(self.intake, refusal) if self.intake else Upload.ENDED
         await send_refusal(
             ticket.gate, self.scope, self.receive, send, ticket.reply(refusal), upload

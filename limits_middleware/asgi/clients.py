@@ -23,7 +23,8 @@ _LONGEST_SHOWN = 100  # bytes
 _SHOWN_DIGITS = 8
 _MOST_PARAMETERS = 32  # The rest of a query is looked at as one.
 _NETWORK_BYTES = 8  # One IPv6 subscriber has a whole /64.
-_TEREDO, _SIX_TO_FOUR = b"\x20\x01\0\0", b"\x20\x02"
+_TEREDO = b"\x20\x01\0\0"
+_SIX_TO_FOUR = b"\x20\x02"
 _ENDING_IN_IPV4 = (
     bytes(10) + b"\xff\xff",  # mapped
     bytes(8) + b"\xff\xff\0\0",  # translated
@@ -45,7 +46,8 @@ def identity_of(client: object, scope: Scope) -> Identity:
 
 
 def address_of(scope: Scope) -> ClientKey:
-    host = (peer[0] or "") if (peer := scope.get("client")) else ""
+    peer = scope.get("client")
+    host = (peer[0] or "") if peer else ""
     if ":" not in host:
         return host
     try:
@@ -135,7 +137,8 @@ def header_of(scope: Scope, name: bytes) -> bytes | None:
 def is_behind_untrusted_proxy(scope: Scope) -> bool:
     """A server that trusts its proxy gives one of the forwarded addresses as the peer."""
     forwarded = [value for key, value in scope["headers"] if key.lower() == b"x-forwarded-for"]
-    host = (peer[0] or "") if (peer := scope.get("client")) else ""
+    peer = scope.get("client")
+    host = (peer[0] or "") if peer else ""
     if forwarded and not any(host and host.encode() in value for value in forwarded):
         with suppress(ValueError):
             return not host or ip_address(host).is_private

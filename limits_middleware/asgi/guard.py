@@ -28,7 +28,8 @@ class Guard:
         await send(message)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (kind := scope["type"]) != "http" and kind != "websocket":
+        kind = scope["type"]
+        if kind != "http" and kind != "websocket":
             following = partial(self._send_of_lifespan, send) if kind == "lifespan" else send
             return await self.app(scope, receive, following)
         if self._on_granian and lacks_a_task():
@@ -53,4 +54,4 @@ class Guard:
         finally:
             ticket.end()
         if gate.hooks is not None and gate.needs_client(scope):
-            gate.hooks.look_again(scope, ticket.lease.client)
+            gate.hooks.warn_if_client_came_late(scope, ticket.lease.client)

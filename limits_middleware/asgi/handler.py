@@ -16,7 +16,8 @@ async def limit_exceeded_handler(connection: HTTPConnection, error: Exception) -
     """A Starlette or FastAPI exception handler: a LimitExceeded, as the route would refuse it."""
     if not isinstance(error, LimitExceeded):
         raise error
-    refusal, admission = error.refusal, connection.scope.get("limits")
+    refusal = error.refusal
+    admission = connection.scope.get("limits")
     ticket = admission if isinstance(admission, Ticket) else None
     if ticket is not None:
         ticket.report_refusal(refusal, connection.scope, enforced=True)

@@ -94,7 +94,9 @@ class HeldBody(Body):
             if verdict is not None and not first.get("more_body"):
                 self._last = first
                 return verdict
-        arrivals, first = [(first, seconds)], None  # We must not keep bytes that go to disk.
+        # We must not keep bytes that go to disk.
+        arrivals = [(first, seconds)]
+        first = None
         if verdict is not None and await self._ends_next(arrivals):
             return verdict
         return await self._read_in_full(arrivals)
@@ -129,7 +131,8 @@ class HeldBody(Body):
         return intake.verdict()
 
     async def _receive_into(self, intake: Intake, arrivals: list[Arrival]) -> None:
-        if message := await self.receive_in_time(intake, arrivals.pop(0) if arrivals else None):
+        message = await self.receive_in_time(intake, arrivals.pop(0) if arrivals else None)
+        if message:
             if message["type"] != "http.request":
                 raise ClientLeft
             self.feed(intake, message)
@@ -137,7 +140,8 @@ class HeldBody(Body):
     async def store(self) -> None:
         if self._last is not None and self._last.get("body"):
             self.buffer = Buffer(self.ticket.lease, self.ticket.gate.process.spool_after)
-            is_charged, self._last = self.buffer.add(self._last["body"]), None
+            is_charged = self.buffer.add(self._last["body"])
+            self._last = None
             if not is_charged:
                 await self.buffer.settle()
 
@@ -145,7 +149,8 @@ class HeldBody(Body):
         await self.listen().watch()
 
     async def replay(self) -> Message:
-        if (buffer := self.buffer) is not None and not self._is_replayed:
+        buffer = self.buffer
+        if buffer is not None and not self._is_replayed:
             piece = await buffer.read()
             if buffer.unread:
                 return {"type": "http.request", "body": piece, "more_body": True}
@@ -153,5 +158,6 @@ class HeldBody(Body):
                 self._is_replayed = True
                 self._last = {"type": "http.request", "body": piece, "more_body": False}
             await buffer.close()  # The response may stream for long.
-        last, self._last = self._last, None
+        last = self._last
+        self._last = None
         return last or await self.listen().receive()

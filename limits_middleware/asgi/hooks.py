@@ -14,14 +14,16 @@ from limits_middleware.policy.policy import Policy
 from limits_middleware.policy.settings import is_dependency
 
 _NAMES = {"client": "the client function", "policy_for": "policy_for"}
-_SECOND_LOOKS = 100  # requests
+_LATE_CLIENT_CHECKS = 100  # requests
 
 
 class Hooks:
     """``client`` and ``policy_for``. If a function raises, the request goes on without it."""
 
     def __init__(self, client: Any, policy_for: Any, observer: Observer, view: AppView) -> None:
-        self._observer, self._view, self._second_looks = observer, view, _SECOND_LOOKS
+        self._observer = observer
+        self._view = view
+        self._checks_left = _LATE_CLIENT_CHECKS
         given = {"client": client, "policy_for": policy_for}
         self._functions = {name: hook for name, hook in given.items() if callable(hook)}
         self._dependencies = {name: hook for name, hook in given.items() if is_dependency(hook)}
@@ -51,12 +53,12 @@ class Hooks:
             plan = None
         return plan, identity_of(answers.get("client"), scope)
 
-    def look_again(self, scope: Scope, client: ClientKey) -> None:
+    def warn_if_client_came_late(self, scope: Scope, client: ClientKey) -> None:
         """Once the app has run: say so if it knew a client that we could only count by address."""
         function = self._functions.get("client")
-        if not self._second_looks or function is None or client != address_of(scope):
+        if not self._checks_left or function is None or client != address_of(scope):
             return
-        self._second_looks -= 1
+        self._checks_left -= 1
         with suppress(Exception):
             if not iscoroutinefunction(function) and key_of(function(scope)) is not None:
                 self._observer.advise(

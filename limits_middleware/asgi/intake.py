@@ -25,7 +25,9 @@ class Intake:
     _reserved = 0
 
     def __init__(self, inspection: Inspection, lease: Lease, body: Buffer | None = None) -> None:
-        self.inspection, self._lease, self._body = inspection, lease, body
+        self.inspection = inspection
+        self._lease = lease
+        self._body = body
         self._parked = Buffer(lease, lease.capacity.settings.spool_after)
         self._work: deque[Iterator[Step]] = deque([inspection.begin()])
         self._turns = Turns()
@@ -55,13 +57,17 @@ class Intake:
             self._work.append(self.inspection.finish())
 
     async def advance(self) -> None:
-        work, inspection, turns = self._work, self.inspection, self._turns
+        work = self._work
+        inspection = self.inspection
+        turns = self._turns
         turns.start()
         while work:
-            if (step := self._unfinished or next(work[0], None)) is None:
+            step = self._unfinished or next(work[0], None)
+            if step is None:
                 work.popleft()
                 continue
-            is_retry, self._unfinished = self._unfinished is step, step
+            is_retry = self._unfinished is step
+            self._unfinished = step
             try:
                 if isinstance(step, (Forward, Park)):
                     buffer = self._body if type(step) is Forward else self._parked

@@ -45,7 +45,8 @@ class Listener:
         while not (self.has_left or self._readers or self._arrived or self._is_mid_body()):
             arrived = self._arrived = anyio.Event()
             try:
-                self._kept.append(message := await self._receive())
+                message = await self._receive()
+                self._kept.append(message)
                 self.has_left = message["type"] == "http.disconnect"
             finally:
                 self._arrived = None

@@ -70,7 +70,8 @@ async def drain(
     """Discard the rest of a body. ``look`` sees each chunk."""
     idle = gate.limits.MAX_DRAIN_IDLE_SECONDS
     end = anyio.current_time() + (idle if brief else gate.limits.MAX_DRAIN_SECONDS)
-    room, messages = int(gate.process.max_drain), 0
+    room = int(gate.process.max_drain)
+    messages = 0
     with anyio.CancelScope() as bound:
         while room > 0 and (now := anyio.current_time()) < end:
             bound.deadline = min(now + idle, end)
@@ -84,7 +85,8 @@ async def drain(
                 await look(chunk)
             if not message.get("more_body"):
                 return Upload.ENDED
-            if (messages := messages + 1) % _MESSAGES_PER_TURN == 0:
+            messages = messages + 1
+            if messages % _MESSAGES_PER_TURN == 0:
                 await anyio.lowlevel.checkpoint()
     return Upload.GIVEN_UP
 

@@ -9,7 +9,9 @@ from limits_middleware.scan.decode.charsets import CHARSET
 from limits_middleware.scan.headers import RawHeaders
 from limits_middleware.scan.verdict import Verdict
 
-_MAX_NOTICE, _ROOM_FOR_COUNT = 512, 24  # bytes
+# bytes
+_MAX_NOTICE = 512
+_ROOM_FOR_COUNT = 24
 _DESCRIBE_OLD_BODY = (
     *(b"content-length", b"transfer-encoding", b"content-encoding"),
     *(b"content-md5", b"digest", b"content-digest", b"repr-digest"),
@@ -71,7 +73,8 @@ def _announcing(send: Send, verdict: Verdict) -> Send:
 
 
 def _bounded(items: Iterable[str], count: int) -> bytes:
-    listed, size = [], 0
+    listed = []
+    size = 0
     for item in items:
         size += len(item) + 2
         if size > _MAX_NOTICE - _ROOM_FOR_COUNT:

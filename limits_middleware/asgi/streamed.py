@@ -44,7 +44,8 @@ class _Streamed(Body):
 
     async def begin(self) -> Verdict:
         """The verdict on the headers. Its size is the declared one, for the quotas."""
-        await (intake := self._start_inspection()).advance()
+        intake = self._start_inspection()
+        await intake.advance()
         # It takes at least a byte, or a client that declares nothing would never be stopped.
         return intake.verdict()._replace(size=max(self.headers.length, 1))
 
@@ -71,7 +72,8 @@ class _Streamed(Body):
         if self.intake and self.ticket.try_keep(STEP_BYTES):
             while size < STEP_BYTES and len(self._unchecked) < _MOST_READ_AHEAD:
                 self.asked = True
-                if (message := await self.receive())["type"] != "http.request":
+                message = await self.receive()
+                if message["type"] != "http.request":
                     raise ClientLeft
                 if self.ended:
                     break
@@ -87,7 +89,9 @@ class _Checked(_Streamed):
     _is_responding = _has_responded = False
 
     async def run(self, app: ASGIApp, send: Send) -> None:
-        ticket, intake, self._server_send = self.ticket, self.intake, send
+        ticket = self.ticket
+        intake = self.intake
+        self._server_send = send
         ticket.stop_keeping()  # What it read ahead goes on now.
         if ticket.verdict.refusal is not None:
             intake.fail(ticket.verdict.refusal)

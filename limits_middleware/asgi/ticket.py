@@ -298,7 +298,8 @@ class Ticket(Admission):
         )
 
     def reply(self, refusal: Refusal) -> Reply:
-        if callable(errors := self.route.settings.errors):
+        errors = self.route.settings.errors
+        if callable(errors):
             try:
                 return own_reply(errors, refusal)
             except Exception:

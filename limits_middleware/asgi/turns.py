@@ -21,19 +21,24 @@ class Turns:
     __slots__ = ("_left", "_since")
 
     def __init__(self) -> None:
-        self._left, self._since = _FIRST_TURN, perf_counter()
+        self._left = _FIRST_TURN
+        self._since = perf_counter()
 
     def start(self) -> None:
         self._since = perf_counter()
 
     def is_over(self) -> bool:
         now = perf_counter()
-        self._left, self._since = self._left - (now - self._since), now
+        self._left = self._left - (now - self._since)
+        self._since = now
         return self._left < 0
 
     async def take_next(self) -> None:
-        if (line := _line.get(None)) is None:
-            _line.set(line := anyio.Lock())
+        line = _line.get(None)
+        if line is None:
+            line = anyio.Lock()
+            _line.set(line)
         self._left = _FIRST_TURN  # an app that cancels this wait and comes back still gets on
         async with line:  # taking it always yields
-            self._left, self._since = _TURN, perf_counter()
+            self._left = _TURN
+            self._since = perf_counter()

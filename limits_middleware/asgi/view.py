@@ -27,7 +27,8 @@ class AppView:
         self._paths = PathReader(app)
 
     def find_route(self, policy: Policy, scope: Scope) -> Route:
-        router, method = policy.compiled.router, scope.get("method", "WS")
+        router = policy.compiled.router
+        method = scope.get("method", "WS")
         if not (self._paths.has_own_root or scope.get("root_path")):
             return router.literal.get((method, scope["path"])) or router.find(method, scope["path"])
         # Of a path's readings, the first with rules counts; else the first with a route.

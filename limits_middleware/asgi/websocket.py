@@ -29,7 +29,8 @@ async def converse(
     app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send
 ) -> None:
     send = ticket.following(send) if ticket.route.quotas else send
-    route, socket = ticket.route, _Socket(ticket, scope, receive, send)
+    route = ticket.route
+    socket = _Socket(ticket, scope, receive, send)
     refusal = await ticket.admit_on_a_socket(await socket.handshake(), socket, is_handshake=True)
     if refusal is not None or route.plan.query is not None or route.has_seats:
         ticket.report(scope)
@@ -60,7 +61,8 @@ class _Incoming:
         self.scope = scope
         self._message = message
         self._key = "bytes" if message.get("text") is None else "text"
-        plan, data = ticket.route.plan, self._data()
+        plan = ticket.route.plan
+        data = self._data()
         self._verdict = glance(plan, data, () if ticket.gate.has_metrics else None)
         if self._verdict is None:
             self._inspect(data)
@@ -70,8 +72,10 @@ class _Incoming:
         return content.encode("utf-8", "surrogatepass") if isinstance(content, str) else content
 
     def _inspect(self, data: bytes) -> Intake:
-        route, lease = self._ticket.route, self._ticket.lease
-        self._body, self._read = Buffer(lease, spool_after=UNLIMITED), bytearray()
+        route = self._ticket.route
+        lease = self._ticket.lease
+        self._body = Buffer(lease, spool_after=UNLIMITED)
+        self._read = bytearray()
         if route.enforced:
             self._message = {**self._message, self._key: None}
         inspection = Inspection(
@@ -94,7 +98,8 @@ class _Incoming:
         return (ticket.route.enforced and ticket.verdict.refusal) or self._message
 
     async def _judge(self) -> Verdict:
-        if (intake := self._intake) is None:
+        intake = self._intake
+        if intake is None:
             return self._verdict or NO_BODY
         await intake.advance()
         return intake.verdict() if self._ticket.route.enforced else intake.dry_verdict()
@@ -103,12 +108,14 @@ class _Incoming:
         self._body.end_charge()
         while self._body.unread:
             self._read += await self._body.read()
-        is_text, read = self._key == "text", self._read
+        is_text = self._key == "text"
+        read = self._read
         self._message[self._key] = read.decode("utf-8", "surrogatepass") if is_text else bytes(read)
 
     async def store(self) -> None:
         if self._intake is None:
-            await (intake := self._inspect(self._data())).advance()
+            intake = self._inspect(self._data())
+            await intake.advance()
             if intake.failure is not None:
                 raise LimitExceeded(intake.failure)
 
@@ -130,11 +137,15 @@ class _Socket:
     _must_yield = False
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-        self._ticket, self.scope, self._turns = ticket, scope, Turns()
-        self._server_receive, self._server_send = receive, send
+        self._ticket = ticket
+        self.scope = scope
+        self._turns = Turns()
+        self._server_receive = receive
+        self._server_send = send
 
     async def handshake(self) -> Verdict:
-        plan, query = self._ticket.route.plan, self.scope.get("query_string", b"")
+        plan = self._ticket.route.plan
+        query = self.scope.get("query_string", b"")
         if plan.query is None:
             return NO_BODY
         await (
@@ -163,7 +174,8 @@ class _Socket:
             if self.pending is None and (other := await self._receive_next()) is not None:
                 return other
             if self.pending is not None:
-                outcome, self.pending = await self.pending.admit(), None
+                outcome = await self.pending.admit()
+                self.pending = None
                 self._must_yield = self._turns.is_over()
                 if not isinstance(outcome, Refusal):
                     return outcome
@@ -176,11 +188,13 @@ class _Socket:
         if self._must_yield:  # A server may hand over thousands without ever yielding.
             self._must_yield = False
             await self._turns.take_next()
-        message, self._connect = self._connect or await self._server_receive(), None
+        message = self._connect or await self._server_receive()
+        self._connect = None
         if message["type"] != "websocket.receive":
             return message
         self._turns.start()
-        self._ticket.lease.waited, self.pending = 0, _Incoming(self._ticket, self.scope, message)
+        self._ticket.lease.waited = 0
+        self.pending = _Incoming(self._ticket, self.scope, message)
         return None
 
     async def deny(self, refusal: Refusal) -> None:
@@ -198,7 +212,8 @@ class _Socket:
     async def _refuse(self, refusal: Refusal) -> None:
         with suppress(OSError):
             caller = self._ticket.verdict.caller
-            if (text := self._ticket.message(refusal)) is None:
+            text = self._ticket.message(refusal)
+            if text is None:
                 await self._close(refusal)
             elif caller is None or not caller.wants_no_reply:
                 await self.send({"type": "websocket.send", "text": text})

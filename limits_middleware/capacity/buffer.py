@@ -12,14 +12,15 @@ _SMALL_BODY = 64 * 1024
 
 async def pin(lease: Lease, size: int, total: int) -> None:
     """Charge for ``size`` more bytes of ``total`` that can't go to disk, waiting if need be."""
-    capacity, is_small = lease.capacity, total <= _SMALL_BODY
+    capacity = lease.capacity
+    is_small = total <= _SMALL_BODY
     pools = [capacity.small_bodies, capacity.bodies] if is_small else [capacity.bodies]
     if any(lease.try_take(pool, size) for pool in pools):
         return
-    pools.append(capacity.past_share)
-    is_finishing = capacity.past_share in lease.held or capacity.past_size in lease.held
+    pools.append(capacity.over_share)
+    is_finishing = capacity.over_share in lease.held or capacity.over_size in lease.held
     if is_finishing or size > capacity.bodies.free():
-        pools.append(capacity.past_size)
+        pools.append(capacity.over_size)
     await lease.take(dict.fromkeys(pools, size), lease.max_wait, capacity.budget)
 
 
@@ -37,7 +38,8 @@ class Buffer:
     """
 
     def __init__(self, lease: Lease, spool_after: int) -> None:
-        self._lease, self._spool_after = lease, spool_after
+        self._lease = lease
+        self._spool_after = spool_after
         self._can_spill = bool(lease.capacity.settings.max_spool)
         self.size = self._unsettled = self._charged = self._on_disk = self._read = 0
         self._spool: Spooled | None = None  # has the start of the bytes; ``_pieces`` has the rest
@@ -50,7 +52,8 @@ class Buffer:
 
     def add(self, data: bytes) -> bool:
         """False means that there is no room for it yet: call ``settle`` next."""
-        pieces, size = self._pieces, len(data)
+        pieces = self._pieces
+        size = len(data)
         if size >= _TINY or not pieces:
             pieces.append(data)
         elif isinstance(pieces[-1], bytearray) and len(pieces[-1]) < BLOCK:
@@ -66,7 +69,8 @@ class Buffer:
         return False
 
     def _try_keep(self, size: int) -> bool:
-        lease, capacity = self._lease, self._lease.capacity
+        lease = self._lease
+        capacity = self._lease.capacity
         if self.size <= _SMALL_BODY and lease.try_take(capacity.small_bodies, size):
             return True
         return lease.try_take(capacity.spoolable, size)
@@ -76,13 +80,16 @@ class Buffer:
         if self._can_spill:
             return await self._move_to_disk()
         await pin(self._lease, self._unsettled, self.size)
-        self._charged, self._unsettled = self._charged + self._unsettled, 0
+        self._charged += self._unsettled
+        self._unsettled = 0
 
     async def _move_to_disk(self) -> None:
-        lease, directory = self._lease, self._lease.capacity.settings.spool_dir
+        lease = self._lease
+        directory = self._lease.capacity.settings.spool_dir
         if not lease.try_take(lease.capacity.disk, self.size - self._on_disk):
             raise busy("max_spool", lease.capacity.settings.max_spool)
-        self._on_disk, self._spool = self.size, self._spool or Spooled(lease.capacity.spool)
+        self._on_disk = self.size
+        self._spool = self._spool or Spooled(lease.capacity.spool)
         pieces = list(self._pieces)
         try:
             await self._spool.write(self.size - self._charged - self._unsettled, pieces)
@@ -117,7 +124,9 @@ class Buffer:
 
     async def close(self) -> None:
         """Empty it, and return its memory and disk. It can then be used again."""
-        spool, on_disk, self._spool = self._spool, self._on_disk, None
+        spool = self._spool
+        on_disk = self._on_disk
+        self._spool = None
         self.end_charge()
         self._pieces.clear()
         self._fetched.clear()

@@ -17,6 +17,13 @@ from limits_middleware.capacity.spool import Spool
 from limits_middleware.rules.options import ProcessSettings
 from limits_middleware.rules.table import Cap
 
+# How the budget is divided. Each number is a divisor, so 8 is an eighth.
+_RESERVE = 8  # Thousands of small requests fit in it, however many large ones are running.
+_OVERTAKING = 16  # So much may pass a large request that waits, which delays it little.
+_BODIES = 2  # The other half is left to run the requests whose bodies have arrived.
+_SMALL_BODIES = 8
+_SPOOLABLE = 8  # It only saves a trip to the disk, so it takes little from what must stay.
+
 
 class Capacity:
     """Take ``lock`` for any of it, since a handler may release its cost from a worker thread."""
@@ -33,24 +40,27 @@ class Capacity:
         self.is_closed = False
         self.on_change: Callable[[], None] | None = None
         self.budget = Cap("budget", settings.budget)
-        budget, share = int(settings.budget), settings.client_share
+        budget = int(settings.budget)
+        share = settings.client_share
 
         # The costs of running requests. Small ones have a reserve, and may also use the rest.
         self.small_cost = int(small_cost)
-        self.reserve = Pool(budget // 8, share=share, elastic=True)
-        self.main = Pool(budget - budget // 8, share=share, elastic=True, overtaking=budget // 16)
+        reserve = budget // _RESERVE
+        overtaking = budget // _OVERTAKING
+        self.reserve = Pool(reserve, share=share, elastic=True)
+        self.main = Pool(budget - reserve, share=share, elastic=True, overtaking=overtaking)
         self.whole_share = max(int(self.main.size * share), self.small_cost)
 
         # Bodies in memory. Small ones have their own pool, which stalled uploads can't fill.
-        self.small_bodies = Pool(budget // 8, share=share)
-        self.bodies = Pool(budget // 2, share=share, within=self.main)
-        self.spoolable = Pool(budget // 8, share=share, within=self.bodies)
+        self.small_bodies = Pool(budget // _SMALL_BODIES, share=share)
+        self.bodies = Pool(budget // _BODIES, share=share, within=self.main)
+        self.spoolable = Pool(budget // _SPOOLABLE, share=share, within=self.bodies)
         # Bodies that can't go to disk might all wait for each other. So that one always finishes,
         # one of each client's may exceed that client's share, and one may exceed the pool itself.
-        self.past_share = Pool(share=0, within=self.bodies)
-        self.past_size = Pool(0, within=self.bodies, elastic=True)
+        self.over_share = Pool(share=0, within=self.bodies)
+        self.over_size = Pool(0, within=self.bodies, elastic=True)
         self.for_bodies = (
-            self.past_size, self.past_share, self.bodies, self.spoolable, self.small_bodies
+            self.over_size, self.over_share, self.bodies, self.spoolable, self.small_bodies
         )  # fmt: skip
 
         self.disk = Pool(settings.max_spool, share=share)

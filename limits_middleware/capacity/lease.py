@@ -34,7 +34,8 @@ def busy(rule: str, amount: int | None = None, retry_after: int = 1) -> LimitExc
     headers = (("retry-after", str(retry_after)),)
     if amount is None or amount == UNLIMITED:
         return LimitExceeded(Refusal(503, detail, rule, headers=headers))
-    name, unit = name_of(amount), OPTIONS[rule].unit
+    name = name_of(amount)
+    unit = OPTIONS[rule].unit
     return LimitExceeded(Refusal(503, detail, rule, name, int(amount), unit, headers=headers))
 
 
@@ -72,7 +73,9 @@ class Lease:
 
     def try_take(self, pool: Pool, amount: int, force: bool = False) -> bool:
         """Take the amount if it fits, and if nobody waits for the pool."""
-        capacity, client, held = self.capacity, self.client, self.held
+        capacity = self.capacity
+        client = self.client
+        held = self.held
         capacity.lock.acquire()  # A ``with`` would take twice as long.
         try:
             if self._is_closed:  # The app may have left a reader behind.
@@ -104,7 +107,8 @@ class Lease:
         ``may_refuse``. It goes before its client's other requests in the pools that it holds some
         of, and in those of ``first_in``.
         """
-        capacity, since = self.capacity, self.capacity.clock()
+        capacity = self.capacity
+        since = self.capacity.clock()
         loop = running_loop()
         waiters: dict[FairQueue, Waiter] = {}
         granted: list[FairQueue] = []
@@ -151,7 +155,8 @@ class Lease:
                     await anyio.sleep_forever()
                 if granted or may_refuse() or capacity.is_closed:
                     break
-                waiting = anyio.move_on_after(patience := _JUDGED_EVERY)
+                patience = _JUDGED_EVERY
+                waiting = anyio.move_on_after(patience)
         finally:
             self.waited += capacity.clock() - since
             with capacity.lock:
@@ -172,7 +177,8 @@ class Lease:
                 if pool in held:
                     amount = held.pop(pool)
                     if amount > most:
-                        held[pool], amount = amount - int(most), int(most)
+                        held[pool] = amount - int(most)
+                        amount = int(most)
                     pool.add(self.client, -amount)
                     most -= amount
             if capacity.queues or capacity.on_change:

@@ -31,8 +31,11 @@ class Pool:
         elastic: bool = False,
         overtaking: float = math.inf,
     ) -> None:
-        self.size, self.share, self.within = size, share, within
-        self.elastic, self.overtaking = elastic, overtaking
+        self.size = size
+        self.share = share
+        self.within = within
+        self.elastic = elastic
+        self.overtaking = overtaking
         self.used = 0
         """It includes what was taken from the pools within this one."""
         self.by_client: dict[ClientKey, int] = {}

@@ -118,7 +118,8 @@ class FairQueue:
         """With ``first``, it goes before its own client's other waiters."""
         self.size += 1
         self._joined += 1
-        if (line := self.lines.get(waiter.client)) is None:
+        line = self.lines.get(waiter.client)
+        if line is None:
             level = self._most_used
             if self.lines and not self.is_newest_first:
                 level = self._first_in_line(now).used
@@ -141,7 +142,8 @@ class FairQueue:
 
     def update(self, client: ClientKey, now: float) -> None:
         """Call it when what a client holds may have changed."""
-        if (line := self.lines.get(client)) is None:
+        line = self.lines.get(client)
+        if line is None:
             return
         line.count_use(now)
         line.held = self.pool.by_client.get(client, 0)
@@ -159,7 +161,8 @@ class FairQueue:
             return False
         overtaker = self._by_need.lowest()
         for line in (self._first_in_line(now), *(overtaker[1:] if overtaker else ())):
-            if self.pool.fits((head := self._head(line)).client, head.amount, head.own):
+            head = self._head(line)
+            if self.pool.fits(head.client, head.amount, head.own):
                 self._granted += 1
                 self.pace += (now - self._moved_at - self.pace) / min(self._granted, _PACE_MEMORY)
                 self._moved_at = now

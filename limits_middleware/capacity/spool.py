@@ -27,7 +27,8 @@ class Spool:
     """The file, and which of its blocks are free. Take ``lock`` for all but ``threads``."""
 
     def __init__(self, directory: str | None) -> None:
-        self.lock, self._directory = threading.Lock(), directory
+        self.lock = threading.Lock()
+        self._directory = directory
         self._file: IO[bytes] | None = None
         self._free: list[int] = []  # A heap: using the lowest first lets the file shrink.
         self._blocks = 0
@@ -53,7 +54,8 @@ class Spool:
             if self._file is not None and self._blocks:
                 self._file.truncate(self._blocks * BLOCK)
             elif self._file is not None:
-                file, self._file = self._file, None
+                file = self._file
+                self._file = None
                 file.close()
 
 
@@ -61,7 +63,8 @@ class Spooled:
     """One buffer's bytes in the spool: written first, then read. Both raise OSError."""
 
     def __init__(self, spool: Spool) -> None:
-        self._spool, self._closed = spool, False
+        self._spool = spool
+        self._closed = False
         self._blocks: list[int] = []
 
     async def write(self, offset: int, pieces: Sequence[bytes | bytearray]) -> None:
@@ -89,7 +92,8 @@ class Spooled:
                 if index == len(self._blocks):
                     self._blocks.append(self._spool.take_block())
                 written = self._spool.at(self._blocks[index], start).write(rest[: BLOCK - start])
-            offset, rest = offset + written, rest[written:]
+            offset = offset + written
+            rest = rest[written:]
 
     def _read(self, offset: int, end: int) -> deque[bytes]:
         pieces = deque[bytes]()
@@ -99,7 +103,8 @@ class Spooled:
                 if self._closed:
                     return deque([b""])
                 file = self._spool.at(self._blocks[index], start)
-                pieces.append(file.read(size := min(end - offset, BLOCK - start)))
+                size = min(end - offset, BLOCK - start)
+                pieces.append(file.read(size))
             offset += size
         return pieces
 

@@ -79,5 +79,6 @@ class _Wait:
         except LimitExceeded:
             seats.refused_at = clock()
             raise
-        if delay := seats.delay(queue, clock()):
+        delay = seats.delay(queue, clock())
+        if delay:
             await anyio.sleep(delay)

@@ -13,7 +13,8 @@ from limits_middleware.policy.schemas.derive import tool_inputs
 
 
 def run(options: Namespace) -> int:
-    own, source = Policy.from_toml(options.policy), read_source(options.source, options.prefix)
+    own = Policy.from_toml(options.policy)
+    source = read_source(options.source, options.prefix)
     if source.is_mcp_server:
         tools = tool_inputs(source.app)
         coverage = audit.coverage_of_tools(own.compiled, tools)

@@ -62,7 +62,8 @@ def _print(report: dict[str, Any]) -> None:
     is_default = report["route"] == DEFAULT_ROUTE
     route = "none matched, so the defaults apply" if is_default else shown_name(report["route"])
     print(f"Route:    {route} (format {report['format']}, mode {report['mode']})")
-    if problem := report["refusal"]:
+    problem = report["refusal"]
+    if problem:
         print(f"Verdict:  refused, {problem['status']} {problem['rule']}: {problem['detail']}")
     else:
         print(f"Verdict:  admitted, at a cost of {report['cost']:,} bytes")
@@ -76,6 +77,7 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def _row(usage: dict[str, Any]) -> tuple[str, ...]:
-    used, most = usage["used"], usage["max"]
+    used = usage["used"]
+    most = usage["max"]
     share = f"{used / max(most, 1):.0%}"
     return usage["path"], usage["rule"], f"{used:,}", f"{most:,}", share, usage["limit"]

@@ -11,7 +11,9 @@ from typing import Any
 
 from limits_middleware.rules.errors import UsageError as UsageError
 
-OK, REFUSED, USAGE = 0, 1, 2
+OK = 0
+REFUSED = 1
+USAGE = 2
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -23,7 +23,8 @@ def run(options: Namespace) -> int:
             print(f"#   {quoted(owner)[1:-1]}: {', '.join(quoted(path)[1:-1] for path in paths)}")
         print()
     print(to_toml(derived.routes), end="")
-    if count := sum(map(len, derived.unbounded.values())):
+    count = sum(map(len, derived.unbounded.values()))
+    if count:
         print(
             f"Fields without a bound: {count}. The comment at the top lists them.", file=sys.stderr
         )

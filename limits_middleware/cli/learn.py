@@ -15,7 +15,8 @@ _MOST_LISTED = 20
 
 def run(options: Namespace) -> int:
     routes = read_sizes(Path(options.folder))
-    learned, samples = learn(routes), sum(route.whole.samples for route in routes.values())
+    learned = learn(routes)
+    samples = sum(route.whole.samples for route in routes.values())
     busy = len(routes) - len(learned.too_few)
     summary = f"Learned from {samples:,} requests: {busy} of {len(routes)} routes had enough."
     if not busy:

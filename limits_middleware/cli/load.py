@@ -135,7 +135,9 @@ def _check_plot(file: str) -> None:
 
 def _jobs(options: Namespace, policy: Policy, planner: Planner, runner: Run) -> Iterator[Job]:
     """Those that leave the server out of breath, or a client out of quota, come last."""
-    target, process, ordinary = runner.target, policy.compiled.process, planner.ordinary
+    target = runner.target
+    process = policy.compiled.process
+    ordinary = planner.ordinary
     yield from (runner.job_for(s) for s in planner.scenarios if s.kind != "slow")
     another = partial(second_client, target, process, options.polite_header)
     if options.neighbour:
@@ -181,7 +183,8 @@ def _meters(options: Namespace, target: Target) -> tuple[Meter, Meter]:
 def _address(url: str, *, allow_remote: bool) -> tuple[str, int, str, bool]:
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        host, tls = parts.hostname, parts.scheme == "https"
+        host = parts.hostname
+        tls = parts.scheme == "https"
         port = parts.port or (443 if tls else 80)
         if not host or not host.encode("idna") or parts.scheme not in ("http", "https"):
             raise ValueError

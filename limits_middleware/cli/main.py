@@ -140,7 +140,8 @@ def _add_header(add: Add, example: str, flags: str = "-H --header", use: str = "
 
 def _memory(text: str) -> int:
     try:
-        if (amount := parse_amount(text, "bytes")) >= 2**20:
+        amount = parse_amount(text, "bytes")
+        if amount >= 2**20:
             return amount
     except PolicyError:
         pass

@@ -19,7 +19,8 @@ from limits_middleware.rules.amounts import UNLIMITED
 if TYPE_CHECKING:
     from uvicorn import Config
 
-_OPTIONS, _FOR_WORKERS = "_LIMITS_SERVE_OPTIONS", ("app", "policy", "preset", "record")
+_OPTIONS = "_LIMITS_SERVE_OPTIONS"
+_FOR_WORKERS = ("app", "policy", "preset", "record")
 _WEBSOCKET_MARGIN = 2**20  # so that a message just over our cap gets our answer, not the server's
 
 
@@ -32,7 +33,8 @@ def run(options: Namespace) -> int:
         if options.workers > 1:
             return _run_workers(options, config)
         config.app = _guarded(options, config)
-        (server := uvicorn.Server(config)).run()
+        server = uvicorn.Server(config)
+        server.run()
     except SystemExit:  # uvicorn has said why, such as a port in use.
         return USAGE
     return OK if server.started else USAGE
@@ -68,7 +70,8 @@ def app_of_a_worker() -> LimitsMiddleware:
 def _guarded(options: Namespace, config: "Config | None") -> LimitsMiddleware:
     logger.setLevel(logging.INFO)
     policy = _policy(options)
-    if not callable(app := load_app(options.app)):
+    app = load_app(options.app)
+    if not callable(app):
         raise UsageError(f"{options.app} is not an ASGI app.")
     logging.basicConfig(format="%(levelname)s:  %(message)s")
     guarded = LimitsMiddleware(app, policy, record=options.record)
@@ -87,7 +90,8 @@ def _policy(options: Namespace) -> Policy:
 
 def _follow(policy: Policy, config: "Config | None") -> None:
     """uvicorn assembles a WebSocket message before we see it, so its own cap must follow ours."""
-    routes, default = policy.compiled.routes, policy.compiled.default
+    routes = policy.compiled.routes
+    default = policy.compiled.default
     sockets = [route for route in routes if any(match.takes("WS") for match in route.matches)]
     largest = max(route.settings.max_body for route in (*sockets, default))
     if config is not None and largest < UNLIMITED:

@@ -61,7 +61,8 @@ def read_source(name: str, prefix: str | None) -> Source:
 
 
 def read_sizes(path: Path) -> folder.Routes:
-    if not (files := folder.files_in(path)):
+    files = folder.files_in(path)
+    if not files:
         raise UsageError(f"{path} has no recorded sizes. Run the app with record={str(path)!r}.")
     routes: folder.Routes = {}
     for file in files:
@@ -77,7 +78,8 @@ def policy_of_app(name: str) -> Policy:
     """The one in force, under ``protect`` or a LimitsMiddleware."""
     with redirect_stdout(sys.stderr):
         for app in layers(load_app(name)):
-            if protection := protection_of(app):
+            protection = protection_of(app)
+            if protection:
                 in_force: Policy = protection.in_force(protection.policy)
                 return in_force
             if isinstance(app, LimitsMiddleware):

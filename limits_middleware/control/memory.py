@@ -76,7 +76,8 @@ class Memory:
             shared = shared or Demand(self.cap, self._has_room, self._capacity.clock)
             return self._of_families.setdefault((lane.family, size_class), shared)
         demand = Demand(self.cap, self._has_room, self._capacity.clock)
-        if smaller := [known for known in lane.demands if known < size_class]:
+        smaller = [known for known in lane.demands if known < size_class]
+        if smaller:
             demand.start_from(lane.demands[max(smaller)])
         return demand
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from limits_middleware.dialects.dialect import Dialect
 
-_TEXT, _NUMBER = {"type": "string"}, {"type": "number"}
+_TEXT = {"type": "string"}
+_NUMBER = {"type": "number"}
 _SCHEMA = {
     "type": "object",
     "required": ["type", "title", "status", "detail", "rule"],

@@ -12,33 +12,43 @@ from limits_middleware import limits
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.refusal import clip
 
-_LARGEST_WHOLE_REPLY, _CUT_REPLY = 64 * 1024, 8000  # bytes
+# bytes
+_LARGEST_WHOLE_REPLY = 64 * 1024
+_CUT_REPLY = 8000
 _BYTES_PER_VALUE = 8
 _BITS_PER_DIGIT = 3
-_MESSAGE_BYTES, _WORD_BYTES = 300, 100
-_MOST_STEPS, _MOST_CONTEXT = 24, 8  # With these, the first error always fits in the reply.
+_MESSAGE_BYTES = 300
+_WORD_BYTES = 100
+# With these, the first error always fits in the reply.
+_MOST_STEPS = 24
+_MOST_CONTEXT = 8
 
 
 async def validation_error_handler(request: Request, error: Any) -> Response:
     """FastAPI's own answer. If that would be large, the first few errors without their input."""
-    if _is_small(errors := error.errors()):
+    errors = error.errors()
+    if _is_small(errors):
         with suppress(ValueError, RecursionError):  # It can't write NaN, or a lone surrogate.
             return await request_validation_exception_handler(request, error)
     ticket = request.scope.get("limits")
     table: Any = ticket.gate.limits if isinstance(ticket, Ticket) else limits
-    written, room = [], _CUT_REPLY
+    written = []
+    room = _CUT_REPLY
     for given in errors[: table.MAX_VALIDATION_ERRORS]:
         text = json.dumps(_brief(given), separators=(",", ":"))
-        if (room := room - len(text) - 1) < 0:
+        room = room - len(text) - 1
+        if room < 0:
             break
         written.append(text)
     return Response(f'{{"detail":[{",".join(written)}]}}', 422, media_type="application/json")
 
 
 def _is_small(errors: object) -> bool:
-    room, pending = _LARGEST_WHOLE_REPLY, [errors]
+    room = _LARGEST_WHOLE_REPLY
+    pending = [errors]
     while pending:
-        if isinstance(value := pending.pop(), str | bytes):
+        value = pending.pop()
+        if isinstance(value, str | bytes):
             room -= len(value)
         elif isinstance(value, int):
             room -= value.bit_length() // _BITS_PER_DIGIT
@@ -59,7 +69,8 @@ def _brief(error: Any) -> object:
         "loc": [_word(step) for step in (error.get("loc") or ())[:_MOST_STEPS]],
         "msg": _word(error.get("msg"), _MESSAGE_BYTES),
     }
-    if isinstance(context := error.get("ctx"), dict):
+    context = error.get("ctx")
+    if isinstance(context, dict):
         pairs = [*context.items()][:_MOST_CONTEXT]
         # FastAPI shows a validator's exception as {}.
         brief["ctx"] = {

@@ -137,7 +137,8 @@ def scan(plan: Plan, tally: "array[int]", root: int, text: bytes) -> None:
 
 def _surely_fits(plan: Plan, value: Any) -> bool:
     """Most values pass by their length alone, which spares them the scan."""
-    node, maxima = plan.json.nodes[plan.root], plan.json.maxima
+    node = plan.json.nodes[plan.root]
+    maxima = plan.json.maxima
     if node.watched or node.totals or node.counts or node.json_cap:
         return False
     if isinstance(value, str):

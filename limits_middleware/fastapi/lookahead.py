@@ -147,7 +147,9 @@ class LookAhead:
             return self._wrong(node, value)
         self._steps += _MODEL_STEPS + _FIELD_STEPS * len(node.fields)
         self.instance_bytes += self._costs.instance_bytes.get(node, 0)
-        total, shown, missing = None, value, 0
+        total = None
+        shown = value
+        missing = 0
         for _, ways, inner, is_required, _ in node.fields:
             way, member = find(value, ways)
             if member is ABSENT:
@@ -162,7 +164,8 @@ class LookAhead:
             total = _added(total, Mistakes(ERROR_BYTES * missing, missing, (), value), None)
         if node.inner:
             extras = extras_of(node, value)
-            if found := self._members(zip(extras, repeat(node.inner[0]), extras.values())):
+            found = self._members(zip(extras, repeat(node.inner[0]), extras.values()))
+            if found:
                 total = _added(total, found, None)
                 shown = {key: member for key, member in shown.items() if key not in extras}
                 shown[found.first[0]] = found.shown
@@ -176,8 +179,10 @@ class LookAhead:
 
     def at_union(self, node: Type, value: Any) -> Mistakes | None:
         """We look at a value once. pydantic does so again for each branch of each union above."""
-        steps, instance_bytes = self._steps, self.instance_bytes
-        if (known := self._outcomes.get((node, id(value)))) is not None:
+        steps = self._steps
+        instance_bytes = self.instance_bytes
+        known = self._outcomes.get((node, id(value)))
+        if known is not None:
             mistakes = known[0]
             self._steps += known[1]
             self.instance_bytes += known[2]
@@ -191,11 +196,13 @@ class LookAhead:
         return mistakes
 
     def _each_branch(self, node: Type, value: Any) -> Mistakes | None:
-        before, kept = self.instance_bytes, None
+        before = self.instance_bytes
+        kept = None
         failed: list[Mistakes] = []
         for branch in node.inner:
             found = self.look(branch, value)
-            built, self.instance_bytes = self.instance_bytes - before, before
+            built = self.instance_bytes - before
+            self.instance_bytes = before
             if found is not None:
                 failed.append(found)
                 continue

@@ -101,7 +101,8 @@ class LookupRun:
 
     async def solve(self, lookup: Lookup) -> dict[str, Any]:
         """The results by name. Any error that is not an answer to the client is raised."""
-        scope, results = self._connection.scope, {}
+        scope = self._connection.scope
+        results = {}
         scope[_RUN] = self
         scope["fastapi_inner_astack"] = self._for_request
         scope["fastapi_function_astack"] = self._for_function

@@ -152,7 +152,8 @@ class Visit:
         return self._send(message)
 
     async def refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket, refusal = self._ticket, self.refusal
+        ticket = self._ticket
+        refusal = self.refusal
         assert ticket is not None and refusal is not None
         ticket.verdict = Verdict(refusal=refusal)
         scope["limits"] = ticket

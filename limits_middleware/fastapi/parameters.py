@@ -89,7 +89,8 @@ class Signature:
 
     def operation(self) -> Operation:
         spec: dict[str, Any] = {}
-        if body := self.at("body"):
+        body = self.at("body")
+        if body:
             media_type = "application/json" if body[0].is_json else "multipart/form-data"
             spec["requestBody"] = {"content": {media_type: {"schema": self.shape_at("body")}}}
         elif own := as_table(getattr(self._route, "openapi_extra", None)).get("requestBody"):
@@ -119,7 +120,8 @@ class Signature:
             if written or _has_a_rule(field.annotation):
                 raise unusable(f"{field.name!r}, which is a model of pydantic.v1")
             return Type(kind=Kind.UNKNOWN)
-        adapter, info = field._type_adapter, field.field_info  # noqa: SLF001
+        adapter = field._type_adapter  # noqa: SLF001
+        info = field.field_info
         with suppress(PydanticUserError, PydanticUndefinedAnnotation):
             len(adapter.core_schema)  # This builds one that pydantic has put off.
         if not isinstance(adapter.core_schema, dict):
@@ -153,7 +155,8 @@ def _rules_in_signature(call: Any) -> dict[str, list[Rule]]:
 
 
 def _has_a_rule(annotation: Any) -> bool:
-    found, seen = [annotation], set()
+    found = [annotation]
+    seen = set()
     for given in found:  # The list grows as we go.
         found += get_args(given)
         if inspect.isclass(given) and hasattr(given, "__fields__") and given not in seen:

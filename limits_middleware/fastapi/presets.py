@@ -17,7 +17,8 @@ def fitted(
     top: RoutePolicy, body: Sequence[Parameter], names: LimitTable, max_body: int | None
 ) -> RoutePolicy:
     """``body`` and ``max_body`` are the app's own."""
-    settings, fields = dict(top.settings), dict(top.fields)
+    settings = dict(top.settings)
+    fields = dict(top.fields)
     most = settings.get("max_body")
     if max_body is not None and is_presets(most) and max_body < resolve(most, "bytes", names):
         settings["max_body"] = max_body
@@ -53,7 +54,8 @@ def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> di
             continue  # It has every field of the pool, and leaves each to the server.
         changed |= {other: replace(fields[other], default=None, pool=None) for other in pool}
         if name is not None:
-            field, amount = declared[name], int(resolve(rule.default, "items", names))
+            field = declared[name]
+            amount = int(resolve(rule.default, "items", names))
             asks_for_less = isinstance(field.default, int) and 0 <= field.default <= amount
             refuses = LookAhead(Costs(field.type), enough=0).look(field.type, amount)
             default = None if asks_for_less or refuses or field.is_required else rule.default

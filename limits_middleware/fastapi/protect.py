@@ -46,7 +46,8 @@ def guard_of(app: object) -> LimitsMiddleware:
     for layer in layers(app):
         if isinstance(layer, LimitsMiddleware):
             return layer
-        if (protection := protection_of(layer)) is not None:
+        protection = protection_of(layer)
+        if protection is not None:
             guard: LimitsMiddleware = protection.guard
             return guard
     raise TypeError("this app has no guard. Call protect(app) first.")

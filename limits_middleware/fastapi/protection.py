@@ -20,13 +20,13 @@ from limits_middleware.apps.mismatches import mismatches
 from limits_middleware.apps.routes import Served
 from limits_middleware.asgi.clients import address_of
 from limits_middleware.asgi.handler import limit_exceeded_handler
-from limits_middleware.asgi.held import receive_first, take_thread_first
 from limits_middleware.asgi.ticket import Ticket
 from limits_middleware.asgi.view import AppView
 from limits_middleware.capacity.lease import Lease
 from limits_middleware.fastapi import validation
 from limits_middleware.fastapi.app_route import AppRoute
 from limits_middleware.fastapi.errors import validation_error_handler
+from limits_middleware.fastapi.identifying import after_lookup
 from limits_middleware.fastapi.lookup import Lookup, LookupRun
 from limits_middleware.fastapi.outermost import Outermost, Visit
 from limits_middleware.fastapi.routes import VISIT, RouteTree
@@ -41,7 +41,6 @@ from limits_middleware.policy.schemas.annotate import annotate_in_place
 from limits_middleware.policy.settings import is_dependency
 from limits_middleware.quotas.reservation import EXPOSED
 from limits_middleware.refusal import LimitExceeded
-from limits_middleware.scan.headers import BodyHeaders
 
 _CLIENT_LEFT = 499  # This is nginx's status for it. A middleware may insist on a response.
 
@@ -97,7 +96,8 @@ class Protection(AppView):
         given: list[Any] = self.app.user_middleware
         cors = [m for m in given if isinstance(m.cls, type) and issubclass(m.cls, CORSMiddleware)]
         for one in cors if self.policy.compiled.quotas or self.has_plans else ():
-            if exposed := one.kwargs.get("expose_headers"):  # Its list would replace ours.
+            exposed = one.kwargs.get("expose_headers")
+            if exposed:  # Its list would replace ours.
                 one.kwargs["expose_headers"] = [*dict.fromkeys((*exposed, *EXPOSED))]
 
         def with_cors(app: ASGIApp) -> ASGIApp:
@@ -116,7 +116,8 @@ class Protection(AppView):
     def _read_routes(self) -> None:
         self._tree = RouteTree(self.app)
         self._by_path = None
-        known, self._routes = self._routes, {}
+        known = self._routes
+        self._routes = {}
         for found in self._tree.routes:
             key = id(found.served.route)
             self._routes.setdefault(key, known.get(key) or AppRoute(found, self._hooks))
@@ -212,9 +213,7 @@ class Protection(AppView):
         visit.guarded = scope
         guard: ASGIApp = self.guard
         if route.lookup is not None and self.guard.gate.needs_client(scope):
-            guard = self._look_up_and_guard
-            if scope["type"] == "http":
-                guard = self._before_the_lookup(route.lookup, guard, scope)
+            guard = after_lookup(route.lookup, self.app, self.guard, scope)
         if "starlette.max_body_size" in scope and "max_body_size" in route.found.limits:
             # We read the body before the route can raise the limit that the app has set.
             from starlette.middleware.body_limit import RequestBodyLimitMiddleware
@@ -227,50 +226,6 @@ class Protection(AppView):
         if scope["type"] == "http" and "limits" in scope and scope["limits"].was_abandoned:
             with suppress(OSError):
                 await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
-
-    def _before_the_lookup(self, lookup: Lookup, guard: ASGIApp, scope: Scope) -> ASGIApp:
-        """The client is not known yet, so these steps go by its address."""
-        gate = self.guard.gate
-        new_ticket = partial(Ticket, gate, scope, gate.policy, address_of(scope))
-        if lookup.needs_thread:
-            ticket = scope["limits"] = new_ticket()
-            scope[VISIT].seated = ticket.lease
-            guard = partial(take_thread_first, guard, ticket)
-        # A session that the lookup leaves open shouldn't have to wait for a slow upload.
-        if lookup.keeps_open and lookup.is_shared and self._may_receive_first(scope):
-            scope["limits"] = new_ticket()
-            guard = partial(receive_first, guard, scope["limits"])
-        return guard
-
-    def _may_receive_first(self, scope: Scope) -> bool:
-        headers = BodyHeaders.read(scope["headers"])
-        usual = self.find_route(self.guard.policy, scope)
-        fits = 0 < headers.length <= usual.settings.max_body
-        # A plan may allow a larger body, so then we have to ask for the plan first.
-        return usual.holds and (fits or (not self.has_plans and headers.least_size > 0))
-
-    async def _look_up_and_guard(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit: Visit = scope[VISIT]
-        run = LookupRun(self.app, scope, self.guard.gate.observer)
-        try:
-            visit.answers = await run.solve(visit.route.lookup)
-            if not visit.route.lookup.is_shared:
-                await run.close()
-            if visit.seated is not None and not self._keeps_its_seat(scope):
-                visit.seated.close()
-            await self.guard(scope, receive, send)
-        except BaseException as error:
-            await run.close(error)
-            raise
-        await run.close()
-
-    def _keeps_its_seat(self, scope: Scope) -> bool:
-        """A request that holds a connection mustn't queue behind those that wait for one."""
-        lookup = scope[VISIT].route.lookup
-        has_no_body = not BodyHeaders.read(scope["headers"]).least_size and scope["method"] == "GET"
-        return self.needs_thread(scope) and (
-            has_no_body or (lookup.keeps_open and lookup.is_shared)
-        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = scope[VISIT]
@@ -304,7 +259,8 @@ class Protection(AppView):
         return scope[VISIT].route.found.served.needs_thread  # type: ignore[no-any-return]
 
     def hand_over_seat(self, scope: Scope, lease: Lease) -> None:
-        if (seated := scope[VISIT].seated) is not None and seated.capacity is lease.capacity:
+        seated = scope[VISIT].seated
+        if seated is not None and seated.capacity is lease.capacity:
             seated.hand_over(lease)
 
     def answers(self, scope: Scope) -> dict[str, Any]:

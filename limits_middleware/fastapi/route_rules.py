@@ -67,7 +67,8 @@ class RouteRules:
         self._body: list[Parameter] = []
         self.checks: list[Check] = []
         self.is_complete = True
-        if (tools := _tools_at(served, app)) is not None:
+        tools = _tools_at(served, app)
+        if tools is not None:
             self._arguments = {"format": "mcp", "tools": tools}
         if getattr(served.route, "dependant", None) is not None:
             self._read(Signature(served.route, TypeReader(_LEAST_CHARS, _LEAST_ITEMS), overrides))
@@ -99,7 +100,8 @@ class RouteRules:
         if is_raw and body.root.options.keys() & _OF_MEDIA:
             raise unusable("the image in a body of raw bytes. Use format = 'raw'")
         if not self._body[0].is_json:
-            if fields := flat_rules(body.root.members, any_shape=True):
+            fields = flat_rules(body.root.members, any_shape=True)
+            if fields:
                 self._arguments |= {"fields": fields, "format": "form"}
         elif not is_raw:
             check_placement(body.root)
@@ -131,7 +133,8 @@ class RouteRules:
             if late or not check.is_bounded:
                 self.checks.append(check)
                 field = parameter.field
-                if not isinstance(adapter := field._type_adapter, GuardedAdapter):  # noqa: SLF001
+                adapter = field._type_adapter  # noqa: SLF001
+                if not isinstance(adapter, GuardedAdapter):
                     field._type_adapter = GuardedAdapter(adapter, id(field))  # noqa: SLF001
 
     def written_out(self, policy: Policy, served: Served) -> Iterator[RoutePolicy]:

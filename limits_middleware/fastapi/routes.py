@@ -120,6 +120,7 @@ def _included_in(route: Any) -> Iterator[Any]:
 
 
 def _limits_of(owner: object) -> dict[str, int]:
-    form, size = getattr(owner, "form_limits", None), getattr(owner, "max_body_size", None)
+    form = getattr(owner, "form_limits", None)
+    size = getattr(owner, "max_body_size", None)
     limits = dict(form) if isinstance(form, dict) else {}
     return {**limits, "max_body_size": size} if isinstance(size, int) else limits

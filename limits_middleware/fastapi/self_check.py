@@ -51,7 +51,8 @@ async def _check() -> None:
     async def handler(note: _Note, name: Annotated[str, Depends(client)]) -> None:
         pass
 
-    app, router = FastAPI(openapi_url=None), APIRouter()
+    app = FastAPI(openapi_url=None)
+    router = APIRouter()
     router.add_api_route("/", handler, methods=["POST"])
     app.include_router(router, dependencies=[Depends(query)])
     policy = Policy(client=Depends(client), max_concurrent=None, max_memory=None)

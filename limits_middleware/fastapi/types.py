@@ -81,7 +81,8 @@ def rules_in_extra(extra: object) -> list[Rule]:
 
 def _rules_on(core: Core) -> list[Rule]:
     """pydantic keeps the JSON Schema hook of each annotation that has one, and a Rule has."""
-    if not (metadata := core.get("metadata")):
+    metadata = core.get("metadata")
+    if not metadata:
         return []
     hooks = metadata.get("pydantic_js_annotation_functions", ())
     owners = (getattr(hook, "__self__", None) for hook in hooks)
@@ -175,7 +176,8 @@ class TypeReader:
         return core.get(_STANDS_FOR.get(name, ""))
 
     def _fill(self, node: Type) -> None:
-        core, name = node.core, node.core["type"]
+        core = node.core
+        name = node.core["type"]
         node.kind = _KINDS.get(name, Kind.UNKNOWN)
         inner = self._stood_for(core)
         if inner is not None:
@@ -238,7 +240,8 @@ class TypeReader:
             node.inside[Wildcard.ITEM] = node.inner[0]
 
     def _fill_fields(self, node: Type) -> None:
-        core, name = node.core, node.core["type"]
+        core = node.core
+        name = node.core["type"]
         is_positional = name in ("tuple", "named-tuple", "arguments")
         node.sizes = dict.fromkeys(
             ["array"] * is_positional + ["object"] * (name != "tuple"), UNLIMITED
@@ -278,7 +281,8 @@ class TypeReader:
         )
 
     def _sizes_of_leaf(self, node: Type) -> Mapping[str, int]:
-        core, name = node.core, node.core["type"]
+        core = node.core
+        name = node.core["type"]
         if node.is_file:
             return {"string": UNLIMITED}
         if name in ("int", "float", "bool"):
@@ -309,7 +313,8 @@ def ways_in(alias: Any) -> list[Way]:
 
 
 def _ways_to(given: Core, config: Core) -> list[Way]:
-    name, alias = given["name"], given.get("validation_alias", given.get("alias"))
+    name = given["name"]
+    alias = given.get("validation_alias", given.get("alias"))
     if alias is None or config.get("validate_by_alias") is False:
         return [[name]]
     ways = ways_in(alias)

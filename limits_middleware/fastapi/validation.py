@@ -73,7 +73,8 @@ async def check_as_sent(connection: HTTPConnection) -> None:
     if context is None or not isinstance(connection, Request):
         return
     for check, plans in context.checks.values():
-        parameter, value = check.parameter, None
+        parameter = check.parameter
+        value = None
         if plans and parameter.is_json:
             with suppress(ValueError):
                 value = await connection.json()

@@ -19,7 +19,8 @@ from limits_middleware.rules.rule import Rule, options_of
 
 ENOUGH = 30  # requests, for a route to get caps of its own
 _PLENTY = 200  # with fewer samples, a larger one is likelier still to come
-_HEADROOM, _WIDE_HEADROOM = 4, 16
+_HEADROOM = 4
+_WIDE_HEADROOM = 16
 _SMALLEST_CAP = 64
 _CLOSE_ENOUGH = 32  # a field needs no rule if the route's own bound is within this many times it
 _FORMATS = ("json", "jsonl", "jsonrpc", "form", "raw", "unread")
@@ -126,7 +127,9 @@ def _written(option: str, amount: int) -> int | str:
 
 class _Route:
     def __init__(self, name: str, sizes: RouteSizes, learned: Learned) -> None:
-        self._name, self._whole, self._learned = name, sizes.whole, learned
+        self._name = name
+        self._whole = sizes.whole
+        self._learned = learned
         self._groups = {group: tree.settle() for group, tree in sizes.groups.items()}
         self._in_force = sizes.caps
         self._arguments: dict[str, Any] = {}
@@ -144,7 +147,8 @@ class _Route:
         return RoutePolicy(self._name.split(" | "), **self._arguments)
 
     def _learn_body(self) -> None:
-        formats, groups = self._formats(), self._groups
+        formats = self._formats()
+        groups = self._groups
         if formats and formats <= {"json", "form"}:
             return self._learn_fields(formats)
         if not formats <= {"jsonl", "jsonrpc"} or len(formats) > 1:
@@ -189,7 +193,8 @@ class _Route:
             self._arguments["max_part_bytes"] = self._arguments["max_string_bytes"]
         rules = self._rules("fields", tree)
         for name, inner in form.keys.items():
-            if (repeats := self._seen(inner.measure("array"), "container", name)).size > 1:
+            repeats = self._seen(inner.measure("array"), "container", name)
+            if repeats.size > 1:
                 given = options_of(rules.get(format_path((name,)), Rule()))
                 most = self._cap("fields", "max_count", (name,), repeats)
                 rules[format_path((name,))] = Rule(**given, max_count=most)
@@ -236,10 +241,12 @@ class _Route:
         inner.update(tree.keys.items() or [(Wildcard.KEY, tree.other)])
         below = {s: self._as_place(group, f, (*path, s)) for s, f in inner.items() if f is not None}
         found = Place(path, dict.fromkeys(tree.sizes, UNLIMITED), below=below)
-        place, containers = format_path(path), map(tree.sizes.get, ("array", "object"))
+        place = format_path(path)
+        containers = map(tree.sizes.get, ("array", "object"))
         measures = {"string": tree.sizes.get("string"), "container": _joined(containers)}
         for option, overall in _OVERALL.items():
-            if (measure := measures[overall]) is not None and measure.bins:
+            measure = measures[overall]
+            if measure is not None and measure.bins:
                 seen = self._seen(measure, overall, place)
                 # An object with a fixed set of keys doesn't grow as a list does.
                 is_fixed = overall == "container" and tree.keys and not (tree.other or tree.item)
@@ -266,7 +273,8 @@ class _Route:
             if _needs_a_rule(text, bound):
                 options["max_bytes"] = self._cap(group, "max_bytes", (name,), text)
                 self._comment(group, flat_name(name), text.described("bytes"))
-            if (repeats := self._seen(inner.measure("array"), "container", name)).size > 1:
+            repeats = self._seen(inner.measure("array"), "container", name)
+            if repeats.size > 1:
                 options["max_count"] = self._cap(group, "max_count", (name,), repeats)
                 self._comment(group, flat_name(name), repeats.described("items"))
             if options:
@@ -274,7 +282,8 @@ class _Route:
         return rules
 
     def _cap(self, group: str, option: str, path: Path, seen: _Seen) -> int | str:
-        in_body, overall = group != "query", _OVERALL.get(option, "")
+        in_body = group != "query"
+        overall = _OVERALL.get(option, "")
         without_a_rule = self._for_the_rest.get(overall, UNLIMITED) if in_body else UNLIMITED
         in_force = self._in_force.get(f"{group} {option} {format_path(path)}", without_a_rule)
         most = self._max_body if in_body else UNLIMITED
@@ -300,7 +309,8 @@ class _Route:
         return _Seen(size, measure.samples)
 
     def _comment(self, group: str, key: str, text: str) -> None:
-        comments, place = self._learned.comments, (self._name, group, key)
+        comments = self._learned.comments
+        place = (self._name, group, key)
         comments[place] = f"{comments[place]}; {text}" if place in comments else text
 
 

@@ -42,7 +42,8 @@ class Measure:
 
     def usual(self) -> int:
         """The largest size, leaving out what only one client sent and is far above the rest."""
-        if (samples := self.samples) < _ENOUGH_TO_JUDGE:
+        samples = self.samples
+        if samples < _ENOUGH_TO_JUDGE:
             return self.largest
         _, *others = sorted(self.clients.values(), reverse=True)
         of_others = others[0] if others else 0

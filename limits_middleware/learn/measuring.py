@@ -25,7 +25,8 @@ _LEARNED_SETTINGS = (
     *("max_string_bytes", "max_container_items", "max_part_bytes"),
 )
 _DEEPEST_PATH = 16
-_MOST_CALLS, _LONGEST_CALL_NAME = 10_000, 200
+_MOST_CALLS = 10_000
+_LONGEST_CALL_NAME = 200
 _LINES = (b"ndjson", b"jsonl", b"json-seq")
 _LOOSE_LABELS = (b"", b"text/plain", URLENCODED)
 _OPENS_LIKE_JSON = re.compile(rb"\s*[\[{]")
@@ -46,7 +47,8 @@ class Measuring:
     """``room`` is how many more paths may be added. What finds none is noted as "unplaced"."""
 
     def __init__(self, route: RouteSizes, room: int) -> None:
-        self._route, self.room = route, room
+        self._route = route
+        self.room = room
         self._largest: dict[tuple[Field, str], int] = {}
         self._visited: dict[Field, None] = {route.whole: None}
         self._values = 0
@@ -134,17 +136,20 @@ class Measuring:
 
     def _note_pairs(self, group: str, pairs: Iterable[tuple[bytes, int]]) -> None:
         """Each name is noted as an array of strings, since it may be repeated."""
-        tree, repeats = self._group(group), Counter[Field | None]()
+        tree = self._group(group)
+        repeats = Counter[Field | None]()
         for name, size in pairs:
             self._note(self._route.whole, "key", len(name))
-            repeats[field := self._member(tree, name.decode(errors="replace"))] += 1
+            field = self._member(tree, name.decode(errors="replace"))
+            repeats[field] += 1
             self._note_size(self._item(field), "string", size)
         for field, count in repeats.items():
             self._note_size(field, "array", count)
         self._note_size(tree, "object", len(repeats))
 
     def _group(self, name: str) -> Field:
-        self._visited[tree := self._route.groups.setdefault(name, Field())] = None
+        tree = self._route.groups.setdefault(name, Field())
+        self._visited[tree] = None
         return tree
 
     def _item(self, parent: Field | None) -> Field | None:
@@ -184,7 +189,8 @@ class Measuring:
             self._note(field, kind, size)
 
     def _note(self, field: Field, kind: str, size: int) -> None:
-        if size > self._largest.get(place := (field, kind), -1):
+        place = (field, kind)
+        if size > self._largest.get(place, -1):
             self._largest[place] = size
 
 
@@ -204,7 +210,8 @@ def _calls_in(body: bytes, start: int) -> dict[Steps, tuple[str, str]] | None:
     seen: dict[Steps, bytes] = {}
     for path, kind, _, first, end in JsonWalk(body, start):
         call = path[:1] if path and isinstance(path[0], int) else ()
-        if (inside := path[len(call) :]) in ((b"jsonrpc",), (b"method",), (b"params", b"name")):
+        inside = path[len(call) :]
+        if inside in ((b"jsonrpc",), (b"method",), (b"params", b"name")):
             seen[inside] = body[first + 1 : min(end - 1, first + _LONGEST_CALL_NAME)]
         elif not inside and (path or kind != "array"):  # A call ends here.
             if (b"jsonrpc",) not in seen or len(calls) >= _MOST_CALLS:

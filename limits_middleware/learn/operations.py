@@ -18,7 +18,8 @@ def operations_in(routes: Mapping[str, RouteSizes]) -> list[Operation]:
 
 
 def _spec(sizes: RouteSizes) -> dict[str, Any]:
-    groups, content = sizes.groups, dict[str, Any]()
+    groups = sizes.groups
+    content = dict[str, Any]()
     if "fields" in groups:
         content["application/json"] = {"schema": _schema(groups["fields"])}
     elif "form" in groups:

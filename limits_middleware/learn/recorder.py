@@ -18,7 +18,9 @@ from limits_middleware.learn.learning import ENOUGH
 from limits_middleware.learn.measuring import Measuring, Sample
 from limits_middleware.learn.tree import RouteSizes
 
-_CPU_SHARE, _CPU_SAVED_UP = 0.005, 0.75  # of the time that passes; seconds
+# of the time that passes; seconds
+_CPU_SHARE = 0.005
+_CPU_SAVED_UP = 0.75
 _COPYING = 50e-6  # seconds that a sample costs the event loop
 _OVERDRAFT = 0.05  # seconds, for samples that were taken while there was some left
 _FIRST_SAMPLES = 200
@@ -57,9 +59,14 @@ class Recorder:
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         OwnFile(folder).close()  # a folder that we can't use is an error now, not later
-        self._folder, self._known, self._failed = folder.absolute(), known, failed
-        self._free, self._most_paths, self._tell = memory, most_paths, tell
-        self._ordinary, self._telling = _Allowance(), _Allowance()
+        self._folder = folder.absolute()
+        self._known = known
+        self._failed = failed
+        self._free = memory
+        self._most_paths = most_paths
+        self._tell = tell
+        self._ordinary = _Allowance()
+        self._novel = _Allowance()
         self._seen: dict[str, tuple[int, int]] = {}  # the samples and the largest body, by route
         self._queue: deque[Sample] = deque()
         self._changed = Condition()
@@ -76,13 +83,14 @@ class Recorder:
         samples, largest = self._seen.get(route, (0, 0))
         if samples and size > largest * _MUCH_LARGER:
             return _Allowance()
-        is_telling = samples < _FIRST_SAMPLES or size > largest
-        return self._telling if is_telling and not self._ordinary.is_left() else self._ordinary
+        is_novel = samples < _FIRST_SAMPLES or size > largest
+        return self._novel if is_novel and not self._ordinary.is_left() else self._ordinary
 
     def reserve(self, size: int) -> bool:
         """Take memory for a copy, if there is room. A negative size gives it back."""
         with self._changed:
-            if has_room := size <= self._free:
+            has_room = size <= self._free
+            if has_room:
                 self._free -= size
             return has_room
 
@@ -125,7 +133,8 @@ class Recorder:
                 if sample is not None and self._look_at(sample, file.routes):
                     due = due or monotonic() + pause
                 if due is not None and (is_last or monotonic() >= due):
-                    due, start = None, thread_time()
+                    due = None
+                    start = thread_time()
                     file.write(file.routes)
                     pause = max(_SAVE_AFTER, (thread_time() - start) / _CPU_SHARE)
             except Exception:
@@ -147,16 +156,20 @@ class Recorder:
         return file
 
     def _look_at(self, sample: Sample, routes: dict[str, RouteSizes]) -> bool:
-        payer, start, name = self._payer(sample.route, sample.size), thread_time(), sample.route
+        payer = self._payer(sample.route, sample.size)
+        start = thread_time()
+        name = sample.route
         room = self._most_paths - self._all_paths
         if not payer.is_left(_OVERDRAFT):
             return False
         if name not in routes and room <= 0 and (room := self._make_room(routes)) <= 0:
             return False
-        route, paths = routes.setdefault(name, RouteSizes()), self._paths.get(name, 0)
+        route = routes.setdefault(name, RouteSizes())
+        paths = self._paths.get(name, 0)
         samples, largest = self._seen.get(name, (0, 0))
         self._seen[name] = samples + 1, max(largest, sample.size)
-        measuring = Measuring(route, room := min(room, _PATHS_OF_A_ROUTE - paths))
+        room = min(room, _PATHS_OF_A_ROUTE - paths)
+        measuring = Measuring(route, room)
         try:
             measuring.take(sample, self._body_of(sample))
         finally:

@@ -27,7 +27,9 @@ async def save_sizes(app: ASGIApp) -> None:
 
 class Recording:
     def __init__(self, app: ASGIApp, gate: Gate, folder: Path) -> None:
-        self.app, self._gate, self.folder = app, gate, folder
+        self.app = app
+        self._gate = gate
+        self.folder = folder
         self._times_seen: dict[str, int] = {}
         try:
             self.recorder = Recorder(
@@ -87,8 +89,12 @@ class _Copy:
         receive: Receive,
         send: Send,
     ) -> None:
-        self._recorder, self._route, self._ticket = recorder, route, ticket
-        self._scope, self._receive, self._send = scope, receive, send
+        self._recorder = recorder
+        self._route = route
+        self._ticket = ticket
+        self._scope = scope
+        self._receive = receive
+        self._send = send
         self._chunks: list[bytes] | None = []
         self._size = self._kept = 0
         self._ended = self._accepted = self._done = False
@@ -103,7 +109,8 @@ class _Copy:
     async def _receive_copied(self) -> Message:
         message = await self._receive()
         if message["type"] == "http.request" and not self._ended:
-            chunk, self._ended = message.get("body", b""), not message.get("more_body")
+            chunk = message.get("body", b"")
+            self._ended = not message.get("more_body")
             self._size += len(chunk)
             if self._chunks is None or not self._recorder.reserve(len(chunk)):
                 self._let_go()
@@ -126,7 +133,8 @@ class _Copy:
         await self._send(message)
 
     def _submit(self) -> None:
-        scope, headers = self._scope, BodyHeaders.read(self._scope["headers"])
+        scope = self._scope
+        headers = BodyHeaders.read(self._scope["headers"])
         # The verdict has the inflated size, once there is a body to have one.
         size = max(self._size, self._ticket.verdict.size) if self._size else 0
         size = size if self._ended else max(size, headers.length)
@@ -134,7 +142,8 @@ class _Copy:
             if not self._ended:
                 self._let_go()
             digest = blake2b(repr(self._ticket.lease.client).encode(), digest_size=2)
-            client, query = int.from_bytes(digest.digest()), scope.get("query_string", b"")
+            client = int.from_bytes(digest.digest())
+            query = scope.get("query_string", b"")
             brief = BodyHeaders(types=tuple(value[:300] for value in headers.types[:1]))
             self._recorder.submit(
                 Sample(self._route, client, brief, query, size, self._chunks, self._ticket.route)
@@ -146,4 +155,5 @@ class _Copy:
     def _let_go(self) -> None:
         if self._kept:
             self._recorder.reserve(-self._kept)
-        self._chunks, self._kept = None, 0
+        self._chunks = None
+        self._kept = 0

@@ -27,7 +27,9 @@ from limits_middleware.scan.verdict import Findings
 T = TypeVar("T")
 
 _DEEPEST = 512
-_STEPS_BETWEEN_PAUSES, _PAUSE = 500, 0.0002  # The pause, in seconds, hands the interpreter over.
+# The pause, in seconds, hands the interpreter over.
+_STEPS_BETWEEN_PAUSES = 500
+_PAUSE = 0.0002
 _BRACKET = ord("[")
 _KINDS = {ord('"'): "string", ord("["): "array", ord("{"): "object"}
 
@@ -36,13 +38,15 @@ def _every_value() -> Table:
     """One node, which leads to itself, and stops the scanner at each value."""
     table = Table()
     node = table.nodes[FREE]
-    node.watched, node.bytes_cap = True, len(table.caps)
+    node.watched = True
+    node.bytes_cap = len(table.caps)
     table.caps.append(Cap("max_bytes", UNLIMITED - 1))
     return table
 
 
 _TABLE = _every_value()
-_new_scanner, _STRING_BYTES = prepare(_TABLE).new_scanner, len(_TABLE.caps) - 1
+_new_scanner = prepare(_TABLE).new_scanner
+_STRING_BYTES = len(_TABLE.caps) - 1
 
 
 Steps: TypeAlias = tuple[bytes | int, ...]
@@ -65,16 +69,20 @@ class JsonWalk:
     """
 
     def __init__(self, text: bytes, start: int = 0, end: int | None = None) -> None:
-        self._text, self._start, self._end = text, start, len(text) if end is None else end
+        self._text = text
+        self._start = start
+        self._end = len(text) if end is None else end
         self.tally = _TABLE.new_tally()
         """The scanner's own measures of the whole document."""
 
     def __iter__(self) -> Iterator[Value]:
-        scanner, tally = _new_scanner(self.tally, FREE), self.tally
+        scanner = _new_scanner(self.tally, FREE)
+        tally = self.tally
         opened: list[list[int]] = [[0, 0]]  # Each has where it starts, and its items so far.
         for at in _pausing([*range(self._start, self._end, STEP_BYTES), None], 4):
             piece = b"" if at is None else self._text[at : min(at + STEP_BYTES, self._end)]
-            event, steps = scanner.feed(piece) if piece else scanner.finish(), 0
+            event = scanner.feed(piece) if piece else scanner.finish()
+            steps = 0
             while event is not None:
                 kind, offset, _ = event
                 if kind > CLOSE or len(opened) > _DEEPEST:
@@ -89,7 +97,8 @@ class JsonWalk:
                     size = tally[_STRING_BYTES] if name == "string" else items
                     if name or opened[-1][1] == 1 or self._text[opened[-1][0]] != _BRACKET:
                         yield Value(scanner.path(), name, size, start, self._start + offset)
-                if (steps := steps + 1) % _STEPS_BETWEEN_PAUSES == 0:
+                steps = steps + 1
+                if steps % _STEPS_BETWEEN_PAUSES == 0:
                     sleep(_PAUSE)
                 event = scanner.resume()
 

@@ -9,7 +9,9 @@ UNLIMITED = 1 << 62
 AUTO = UNLIMITED + 1
 """Stands for a cap that is found by measuring. Until then there is none."""
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
 
 class Limit(int):
@@ -65,5 +67,9 @@ def _entry(overflow: str) -> Callable[..., Limit]:
 
 
 # Each makes an entry, and is named for what happens past its value.
-refused, clamped, cut = _entry("refuse"), _entry("clamp"), _entry("cut short")
-split, dropped, setting = _entry("split"), _entry("drop"), _entry("setting")
+refused = _entry("refuse")
+clamped = _entry("clamp")
+cut = _entry("cut short")
+split = _entry("split")
+dropped = _entry("drop")
+setting = _entry("setting")

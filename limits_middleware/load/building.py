@@ -25,7 +25,9 @@ class Builder:
     """``format`` is the route's, or for a list of formats, one of those."""
 
     def __init__(self, sample: Sample, name: str, format: Format) -> None:
-        self.format, self._sample, self._settings = format, sample, sample.route.settings
+        self.format = format
+        self._sample = sample
+        self._settings = sample.route.settings
         content_type = format.media_type.replace(MULTIPART, _MULTIPART)
         self.base = Scenario(
             name, sample.method, sample.path, b"", sample.query, content_type, route=name
@@ -43,9 +45,13 @@ class Builder:
         return self._json("", b"{}")
 
     def for_rule(self, group: str, rule: BoundRule, option: str, amount: int) -> Iterator[Scenario]:
-        size, count, last = amount, 1, amount
+        size = amount
+        count = 1
+        last = amount
         if option in ("max_count", "forbid"):
-            size, count, last = 1, amount, 1
+            size = 1
+            count = amount
+            last = 1
         elif option == "max_total_bytes":
             size = max(
                 min(amount, *(rule.options.get(o, amount) for o in ("max_bytes", "max_chars"))), 1
@@ -107,9 +113,12 @@ class Builder:
         self, group: str, name: str, rule: BoundRule, option: str, amount: int
     ) -> Iterator[Scenario]:
         """Images that declare their size, and have no more than a header and some padding."""
-        each, count, size = amount, 1, 0
+        each = amount
+        count = 1
+        size = 0
         if option == "max_decoded_bytes":
-            each, size = 1, amount
+            each = 1
+            size = amount
         elif option == "max_total_pixels":
             each = min(amount, rule.options.get("max_pixels", amount))
             count = -(-amount // max(each, 1))
@@ -126,7 +135,8 @@ class Builder:
             yield self.grown(group, rule.path, (b'"', item, b'"'), count, (b'"', last, b'"'))
 
     def for_settings(self) -> dict[str, Callable[[int], Iterable[Scenario]]]:
-        base, families = self.base, self.format.families
+        base = self.base
+        families = self.format.families
         forms: dict[str, Callable[[int], Iterable[Scenario]]] = {
             "max_parts": lambda n: [self._form("_", b"", n, b"")],
             "max_part_bytes": lambda n: [self._form("_", b"", 1, make.text(n))],
@@ -205,7 +215,8 @@ class Builder:
         return make.value_at(self._sample.document, path)
 
     def _given(self) -> bytes:
-        return b"{}" if (document := self._around("")) is None else make.written(document)
+        document = self._around("")
+        return b"{}" if document is None else make.written(document)
 
     def grown(
         self, group: str, path: Path, value: Payload, count: int = 1, last: "Payload | None" = None

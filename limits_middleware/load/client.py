@@ -67,7 +67,8 @@ class Outcome:
         with suppress(ValueError):
             document = json.loads(self.start)
             for dialect in DIALECTS.values():
-                if found := dialect.recognise(self.status or 0, document):
+                found = dialect.recognise(self.status or 0, document)
+                if found:
                     return {"status": found[0], "rule": found[1]}
         return {}
 
@@ -81,7 +82,8 @@ async def send(
     outcome: Outcome | None = None,
 ) -> Outcome:
     """Give an ``outcome`` to follow its progress."""
-    outcome, started = outcome or Outcome(chunked), perf_counter()
+    outcome = outcome or Outcome(chunked)
+    started = perf_counter()
     try:
         async with asyncio.timeout(timeout):
             reader, writer = await asyncio.open_connection(
@@ -166,7 +168,8 @@ async def _listen(
             http.receive_data(await reader.read(2**16))
         elif isinstance(event, h11.Response):
             upload.cancel()
-            outcome.status, outcome.seconds = event.status_code, perf_counter() - started
+            outcome.status = event.status_code
+            outcome.seconds = perf_counter() - started
             outcome.quotas = dict(event.headers).get(b"ratelimit-policy", b"")
         elif isinstance(event, h11.Data):
             outcome.response_bytes += len(event.data)

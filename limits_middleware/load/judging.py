@@ -12,7 +12,9 @@ from limits_middleware.load.scenario import Scenario
 Result: TypeAlias = dict[str, Any]
 """One scenario, as --json prints it."""
 
-HELD, FAILED, INCONCLUSIVE = "held", "failed", "inconclusive"
+HELD = "held"
+FAILED = "failed"
+INCONCLUSIVE = "inconclusive"
 NEEDS_A_SAMPLE = "the app rejects a legal payload: see what it said, and fit --sample or -H to that"
 _NEEDS_A_PATH = "the app has no such path: give a real one with --sample, or check the URL"
 _ADVICE = {
@@ -48,7 +50,8 @@ def trouble_with(outcome: Outcome) -> Finding | None:
 
 def judge(scenario: Scenario, outcome: Outcome) -> Finding:
     expected = scenario.expected
-    if trouble := trouble_with(outcome):
+    trouble = trouble_with(outcome)
+    if trouble:
         return trouble
     if scenario.kind == "abandoned":
         return Finding(HELD)
@@ -125,7 +128,8 @@ def conclude(result: Result, finding: Finding) -> Result:
 
 
 def answer_of(outcome: Outcome) -> str:
-    if refusal := outcome.refusal:
+    refusal = outcome.refusal
+    if refusal:
         return f"{refusal['status']} {refusal['rule']}"
     is_rpc_error = outcome.status == 200 and not outcome.is_success
     return "an RPC error" if is_rpc_error else str(outcome.status or outcome.error)

@@ -33,10 +33,14 @@ from limits_middleware.load.runner import REQUEST_TIMEOUT, Job
 from limits_middleware.load.scenario import Ordinary, Scenario
 from limits_middleware.rules.options import ProcessSettings
 
-_MOST_CONNECTIONS, _MOST_BUSY = 900, 200
+_MOST_CONNECTIONS = 900
+_MOST_BUSY = 200
 _LARGEST_UPLOAD = 64 * MIB
 _BYTES_A_SECOND = 400e6
-_SETTLING, _PATIENCE, _BUSY_FOR = 0.2, 3.0, 2.0  # seconds
+# seconds
+_SETTLING = 0.2
+_PATIENCE = 3.0
+_BUSY_FOR = 2.0
 _TOO_MUCH_ROOM = "it was never refused: test with a smaller max_spool and budget, and no proxy"
 _TOO_LONG_A_WAIT = "an upload would wait too long for its refusal: test with a shorter max_wait"
 _SAME_CLIENT = "it can't pass for a second client here: give --polite-header"
@@ -71,7 +75,8 @@ def neighbour_jobs(
         # An RPC's refusal waits for the end of its body, so a stalled one never hears of it.
         return can_fill, not one.route.plan.format.is_rpc, one.is_sample, size
 
-    if best := max(held, key=fitness, default=None):
+    best = max(held, key=fitness, default=None)
+    if best:
         pair = _Pair(noisy, polite, best, process, "a neighbour that stalls its uploads")
         waiting = 0 if process.max_spool else best.route.settings.max_wait
         if not fitness(best)[0]:
@@ -95,7 +100,10 @@ class _Pair:
         process: ProcessSettings,
         name: str,
     ) -> None:
-        self._noisy, self._polite, self._ordinary, self._process = noisy, polite, ordinary, process
+        self._noisy = noisy
+        self._polite = polite
+        self._ordinary = ordinary
+        self._process = process
         self._largest = int(min(ordinary.route.settings.max_body, _LARGEST_UPLOAD))
         self._polite_size = min(self._largest, 4 * max(process.spool_after, MIB // 4))
         asked = ordinary.of_size(self._polite_size)
@@ -125,7 +133,8 @@ class _Pair:
     async def hoard(self, room: int, seconds: float) -> Result:
         if self._polite is None:
             return await self.give_up(_SAME_CLIENT)
-        if result := await self._rehearse(self._polite):
+        result = await self._rehearse(self._polite)
+        if result:
             return result
         try:
             fill = self._fill_disk if self._process.max_spool else self._fill_memory
@@ -152,12 +161,14 @@ class _Pair:
 
         It then gives back what it had, so each is smaller than the polite client's request.
         """
-        small, max_wait = self._polite_size // 2, self._ordinary.route.settings.max_wait
+        small = self._polite_size // 2
+        max_wait = self._ordinary.route.settings.max_wait
         return await self._fill(small, room + 8 * small, pause=_SETTLING / 4, wait=max_wait)
 
     async def _fill(self, size: int, most: int, pause: float = 0, wait: float = 0) -> bool:
         """Add stalled uploads until one is refused. False if none is, even after ``wait``."""
-        upload, first = replace(self._ordinary.of_size(size), kind="stalled"), len(self._tasks)
+        upload = replace(self._ordinary.of_size(size), kind="stalled")
+        first = len(self._tasks)
         for _ in range(min(most // size + 1, _MOST_CONNECTIONS - first)):
             is_stuck = not await self._stall(upload, size)
             await asyncio.sleep(pause)
@@ -171,9 +182,11 @@ class _Pair:
 
     async def _stall(self, upload: Scenario, size: int) -> bool:
         """Send all but its end. False if the server stops reading it."""
-        outcome, moved = Outcome(chunked=False), perf_counter()
+        outcome = Outcome(chunked=False)
+        moved = perf_counter()
         sending = send(self._noisy, upload, chunked=False, timeout=TRICKLED, outcome=outcome)
-        self._tasks.append(task := asyncio.create_task(sending))
+        task = asyncio.create_task(sending)
+        self._tasks.append(task)
         while (sent := outcome.sent) < size - TRICKLED and not task.done():
             await asyncio.sleep(0.002)
             moved = perf_counter() if outcome.sent > sent else moved
@@ -194,7 +207,8 @@ class _Pair:
 
         if self._polite is None:
             return await self.give_up(_SAME_CLIENT)
-        if not (alone := await self._ask(self._polite)).is_success:
+        alone = await self._ask(self._polite)
+        if not alone.is_success:
             finding = trouble_with(alone) or Finding(INCONCLUSIVE, NEEDS_A_SAMPLE)
             return result_of(self.scenario, [alone], finding, "served")
         theirs: list[Outcome] = []
@@ -203,7 +217,8 @@ class _Pair:
             _MOST_BUSY,
             8 + int(alone.seconds * 400),
         )
-        self._tasks, answers = [asyncio.create_task(pester()) for _ in range(count)], []
+        self._tasks = [asyncio.create_task(pester()) for _ in range(count)]
+        answers = []
         try:
             await asyncio.sleep(min(alone.seconds / 2, 1) + _SETTLING)
             end = perf_counter() + _BUSY_FOR
@@ -228,7 +243,8 @@ class _Pair:
 
     def _hint(self) -> str:
         """With --polite-header, the two may be one client to the guard."""
-        client, polite = self._process.client, self._polite
+        client = self._process.client
+        polite = self._polite
         if polite is None or polite.source or callable(client):
             return ""
         if client == "address":

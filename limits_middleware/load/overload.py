@@ -26,8 +26,13 @@ from limits_middleware.load.watch import Sampler
 # Each is a multiple of the capacity, and its seconds. A guard gets some time to notice.
 STAGES = ((0.5, 4.0), (2.0, 12.0), (3.0, 8.0))
 _JUDGED = 0.4  # the last part of each stage
-_AT_ONCE, _STEP_SECONDS, _GAIN = (1, 4, 16, 64, 256), 1.5, 1.25
-_LEAST_GOODPUT, _LEAST_PROBES, _NEAR_THE_RATE = 0.5, 0.9, 0.8  # shares
+_AT_ONCE = (1, 4, 16, 64, 256)
+_STEP_SECONDS = 1.5
+_GAIN = 1.25
+# shares
+_LEAST_GOODPUT = 0.5
+_LEAST_PROBES = 0.9
+_NEAR_THE_RATE = 0.8
 _PROBES_A_SECOND = 5
 LEAST_SECONDS = len(_AT_ONCE) * _STEP_SECONDS + sum(seconds + 1 for _, seconds in STAGES)
 
@@ -75,10 +80,12 @@ class Overload:
                     await send(self.target, request, chunked=False, timeout=REQUEST_TIMEOUT)
                 )
 
-        best, latency = 0.0, 0.0
+        best = 0.0
+        latency = 0.0
         for at_once in _AT_ONCE:
             self.show(f"{request.name}: finding the capacity, with {at_once} at once")
-            outcomes, started = list[Outcome](), perf_counter()
+            outcomes = list[Outcome]()
+            started = perf_counter()
             await asyncio.gather(*(client() for _ in range(at_once)))
             rate = sum(outcome.is_success for outcome in outcomes) / (perf_counter() - started)
             latency = latency or min(outcome.seconds for outcome in outcomes)
@@ -101,7 +108,8 @@ class Overload:
             if self.probe_path is None:
                 return []
             path, _, query = self.probe_path.partition("?")
-            asking, root = Scenario("", "GET", path, query=query), replace(self.target, prefix="")
+            asking = Scenario("", "GET", path, query=query)
+            root = replace(self.target, prefix="")
             return (await on_schedule(root, asking, _PROBES_A_SECOND, self.within, seconds))[0]
 
         with Sampler(self.rss) as rss:
@@ -111,7 +119,8 @@ class Overload:
                 tell(),
             )
         kept += outcomes
-        probes, offered = probes[int(len(probes) * (1 - _JUDGED)) :], len(outcomes) / passed
+        probes = probes[int(len(probes) * (1 - _JUDGED)) :]
+        offered = len(outcomes) / passed
         # Answers count by when they came. After the stage, the backlog has the server to itself.
         ends = (i / offered + one.seconds for i, one in enumerate(outcomes) if one.is_success)
         goodput = sum(passed * (1 - _JUDGED) <= end < passed for end in ends) / (passed * _JUDGED)

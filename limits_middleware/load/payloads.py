@@ -72,15 +72,19 @@ def at_path(
     """
     if not path:
         return value
-    step, rest = path[0], path[1:]
+    step = path[0]
+    rest = path[1:]
     inner = value_at(around, (step,))
     if step is Wildcard.ITEM:
-        key, opener, closer = b"", b"[", b"]"
+        key = b""
+        opener = b"["
+        closer = b"]"
     else:
         members = around if isinstance(around, dict) and step is not Wildcard.KEY else {}
         others = (b"%b:%b," % (written(k), written(v)) for k, v in members.items() if k != step)
         key = written("_" if step is Wildcard.KEY else step) + b":"
-        opener, closer = b"{" + b"".join(others), b"}"
+        opener = b"{" + b"".join(others)
+        closer = b"}"
     if rest and (not isinstance(step, Wildcard) or any(isinstance(s, Wildcard) for s in rest)):
         return opener, key, at_path(rest, value, count, last, inner), closer
     item, final = (
@@ -145,7 +149,8 @@ def gzipped(payload: Payload) -> Payload:
     """One valid gzip member. After a full flush, equal chunks compress to equal blocks."""
     deflate = zlib.compressobj(9, wbits=-zlib.MAX_WBITS)
     blocks: list[Repeat] = []
-    previous, checksum = b"", 0
+    previous = b""
+    checksum = 0
     for chunk in stream(payload):
         checksum = zlib.crc32(chunk, checksum)
         if chunk is previous:

@@ -14,7 +14,8 @@ _MOST_REASONS = 4
 
 
 def say(text: str, indent: int = 0, file: Any = None) -> None:
-    width, lead = max(min(get_terminal_size().columns, 120), 30), " " * indent
+    width = max(min(get_terminal_size().columns, 120), 30)
+    lead = " " * indent
     print(
         fill(text, width, initial_indent=lead, subsequent_indent=lead + "    "),
         file=file,
@@ -47,7 +48,9 @@ def _print_scenario(result: Result, *, verbose: bool) -> None:
         details.insert(0, f"expected our {result['expected']}")
     say(f"{verdict}: {name} ({'; '.join(filter(None, details)) or 'not sent'})", 2)
     if verbose and result["latency_ms"]:
-        sent, latency, probe = result["bytes_sent"], result["latency_ms"], result["probe_ms"]
+        sent = result["bytes_sent"]
+        latency = result["latency_ms"]
+        probe = result["probe_ms"]
         figures = [
             size(result["size"]),
             f"sent {size(sent['declared'])}, or chunked {size(sent['chunked'])}",
@@ -68,7 +71,8 @@ def _summary(report: dict[str, Any], *, verbose: bool) -> Iterator[str]:
     for key, label in (("failure", "FAILED"), ("advice", "inconclusive")):
         reasons = Counter(result[key] for result in results if result[key]).most_common()
         yield from (f"{count} {label}: {why}." for why, count in reasons[:_MOST_REASONS])
-        if others := sum(count for _, count in reasons[_MOST_REASONS:]):
+        others = sum(count for _, count in reasons[_MOST_REASONS:])
+        if others:
             yield f"{others} {label} for other reasons; --json has them."
     if report["no_sample_ran"]:
         yield "Inconclusive: no sample reached a handler, so the refusals may not be the guard's."
@@ -81,7 +85,8 @@ def _summary(report: dict[str, Any], *, verbose: bool) -> Iterator[str]:
         yield f"{len(report['left_out'])} left out; --verbose lists them."
     if report["not_tried"]:
         yield f"Not tried: {', '.join(report['not_tried'])}."
-    if probes := [result["probe_ms"]["max"] for result in results if result["probe_ms"]]:
+    probes = [result["probe_ms"]["max"] for result in results if result["probe_ms"]]
+    if probes:
         failures = sum(result["probe_failures"] for result in results)
         yield (
             f"The probe: {report['idle_probe_ms']:,.0f} ms before, {max(probes):,.0f} ms at worst,"

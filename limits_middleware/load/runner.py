@@ -65,7 +65,8 @@ class Run:
 
     async def all(self, jobs: Sequence[Job], slow: Sequence[Scenario]) -> list[Result]:
         """Slow bodies wait in the background, while the jobs take turns."""
-        waiting, results = [asyncio.create_task(self._slow(s)) for s in slow], list[Result]()
+        waiting = [asyncio.create_task(self._slow(s)) for s in slow]
+        results = list[Result]()
         end = self.end - _KEPT_BACK * (self.end - perf_counter())
         for done, job in enumerate(jobs):
             if self.keeps_to_time and perf_counter() + job.least > self.end:
@@ -84,25 +85,32 @@ class Run:
     async def _watched(self, job: Job, seconds: float) -> Result:
         with Sampler(self.probe) as probe, Sampler(self.rss) as rss:
             result = await job.run(seconds)
-        times, peak = percentiles(probe.samples), max(rss.samples, default=None)
+        times = percentiles(probe.samples)
+        peak = max(rss.samples, default=None)
         result |= {"probe_ms": times, "probe_failures": probe.failures, "peak_rss": peak}
         why = figure = ""
         if self.max_probe_ms is not None and probe.failures:
-            why, figure = "the probe failed", f"{probe.failures} times"
+            why = "the probe failed"
+            figure = f"{probe.failures} times"
         elif self.max_probe_ms is not None and times and times["max"] > self.max_probe_ms:
-            why, figure = "the probe was past --max-probe-ms", f"{times['max']:,.0f} ms"
+            why = "the probe was past --max-probe-ms"
+            figure = f"{times['max']:,.0f} ms"
         elif self.max_rss is not None and peak and peak > self.max_rss:
-            why, figure = "the RSS was past --max-rss", size(peak)
+            why = "the RSS was past --max-rss"
+            figure = size(peak)
         if why and not result["failure"]:
             conclude(result, Finding(FAILED, why))["note"] = figure
         return result
 
     async def _repeat(self, scenario: Scenario, seconds: float) -> Result:
         """Once with a declared length and once chunked; then for as long as there is time."""
-        end, numbers, outcomes = perf_counter() + seconds, count(), list[Outcome]()
+        end = perf_counter() + seconds
+        numbers = count()
+        outcomes = list[Outcome]()
 
         async def one() -> float:
-            started, chunked = perf_counter(), bool(next(numbers) % 2 and size_of(scenario.body))
+            started = perf_counter()
+            chunked = bool(next(numbers) % 2 and size_of(scenario.body))
             if scenario.method == "WS":
                 outcomes.append(await converse(self.target, scenario, REQUEST_TIMEOUT))
             else:

@@ -35,7 +35,10 @@ def read_sample(policy: CompiledPolicy, request: str, file: str) -> Sample:
         body = Path(file).read_bytes()
     except OSError as error:
         raise UsageError(f"--sample: can't read {file}: {error.strerror}.") from None
-    format, document, fields, is_urlencoded = route.plan.format, None, [], False
+    format = route.plan.format
+    document = None
+    fields = []
+    is_urlencoded = False
     try:
         if body.strip() and format.families:
             text = body.decode(json.detect_encoding(body)).strip()

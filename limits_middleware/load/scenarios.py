@@ -32,7 +32,9 @@ from limits_middleware.scan.plan import Format
 _LARGEST_PAYLOAD = 2**31
 _LARGEST_BOMB = 2**30
 _BOMB_PIXELS = 12_000 * 9_000
-_PER_REQUEST, _BYTES_A_SECOND = 0.004, 400e6  # on loopback, for an estimate of the time
+# on loopback, for an estimate of the time
+_PER_REQUEST = 0.004
+_BYTES_A_SECOND = 400e6
 _SAMPLE_UUID = "00000000-0000-0000-0000-000000000001"
 _NICKNAMES = {"max_depth": "deep nesting", "max_values": "a flood of tiny values"}
 
@@ -46,7 +48,9 @@ class Planner:
         self.ordinary: list[Ordinary] = []
         self._at_cap = at_cap
         self._tried: set[object] = set()
-        self._read, self._seconds = 0, 0.0  # by the latest inspection
+        # by the latest inspection
+        self._read = 0
+        self._seconds = 0.0
         compiled = policy.compiled
         # Of the many spellings of a preset's route, the first will do.
         routes = [
@@ -81,7 +85,9 @@ class Planner:
         if not route.enforced:
             self.left_out.append(f"{route.name}: it is a dry run, and refuses nothing")
             return
-        self._route, self._settings, self._sample = route, route.settings, sample
+        self._route = route
+        self._settings = route.settings
+        self._sample = sample
         self._build = Builder(sample, name, route.plan.format)
         if is_given:
             self._tried -= {
@@ -135,14 +141,18 @@ class Planner:
 
     def _add_as_form(self, format: Format, rule: BoundRule) -> None:
         """The same caps again, for a route that takes forms as well as JSON."""
-        if (flat := for_a_form(rule)) is not None:
-            as_json, self._build = self._build, Builder(self._sample, self._build.base.name, format)
+        flat = for_a_form(rule)
+        if flat is not None:
+            as_json = self._build
+            self._build = Builder(self._sample, self._build.base.name, format)
             self._add_rule("fields", replace(flat, text=f"{rule.text} in a form"))
             self._build = as_json
 
     def _add_once(self) -> None:
         """What routes with the same settings have in common is tried on the first of them."""
-        settings, route, tried = self._settings, self._route, self._tried
+        settings = self._settings
+        route = self._route
+        tried = self._tried
         is_http = self._build.base.method != "WS"
         if (settings, is_http) not in tried:
             tried.add((settings, is_http))
@@ -191,7 +201,8 @@ class Planner:
         self.scenarios.append(
             replace(base, name=f"{base.name}: an abandoned body", kind="abandoned")
         )
-        if (patience := self._route.first_wait) < UNLIMITED:
+        patience = self._route.first_wait
+        if patience < UNLIMITED:
             self.scenarios.append(
                 replace(base, name=f"{base.name}: a slow body", kind="slow", patience=patience)
             )
@@ -228,7 +239,8 @@ class Planner:
         inspection = Inspection(self._route.plan, headers, scenario.query.encode())
         started = perf_counter()
         deque(inspect_whole(inspection, make.stream(scenario.body)), maxlen=0)
-        self._read, self._seconds = inspection.verdict().size, perf_counter() - started
+        self._read = inspection.verdict().size
+        self._seconds = perf_counter() - started
         return inspection.refusal
 
     def _keep(self, scenario: Scenario, **changes: Any) -> None:

@@ -17,7 +17,8 @@ _SILENCE = 1.0  # seconds, on top of the time that it took to send
 
 async def converse(target: Target, scenario: Scenario, timeout: float) -> Outcome:
     """An app need not answer, so a socket that stays open has let the message in."""
-    outcome, started = Outcome(chunked=False), perf_counter()
+    outcome = Outcome(chunked=False)
+    started = perf_counter()
     url = f"{'wss' if target.tls else 'ws'}://{target.authority}{target.path_of(scenario)}"
     headers = [(name.decode(), value.decode()) for name, value in target.headers]
     try:
@@ -35,10 +36,8 @@ async def converse(target: Target, scenario: Scenario, timeout: float) -> Outcom
             finally:
                 socket.transport.abort()
     except InvalidStatus as error:
-        outcome.status, outcome.start = (
-            error.response.status_code,
-            bytes(error.response.body or b""),
-        )
+        outcome.status = error.response.status_code
+        outcome.start = bytes(error.response.body or b"")
     except TimeoutError:
         outcome.error = "timeout"
     except ConnectionRefusedError:
@@ -52,9 +51,11 @@ async def converse(target: Target, scenario: Scenario, timeout: float) -> Outcom
 async def _exchange(socket: ClientConnection, scenario: Scenario, outcome: Outcome) -> None:
     started = perf_counter()
     try:
-        if size := size_of(scenario.body):
+        size = size_of(scenario.body)
+        if size:
             await socket.send(stream(scenario.body), text=True)
-        outcome.status, outcome.sent = 200, size
+        outcome.status = 200
+        outcome.sent = size
         with suppress(TimeoutError):
             async with asyncio.timeout(
                 _SILENCE + 4 * (perf_counter() - started + scenario.seconds)
@@ -64,9 +65,11 @@ async def _exchange(socket: ClientConnection, scenario: Scenario, outcome: Outco
                     outcome.start = (await socket.recv(decode=False))[:4096]
     except ConnectionClosed as closed:
         if closed.rcvd is None:
-            outcome.status, outcome.error = None, "reset"
+            outcome.status = None
+            outcome.error = "reset"
             return
-        code, reason = closed.rcvd.code, closed.rcvd.reason
+        code = closed.rcvd.code
+        reason = closed.rcvd.reason
         outcome.status = _STATUSES.get(
             code - 3000 if code > 4000 else code, 200
         )  # daphne adds 3000

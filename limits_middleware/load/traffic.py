@@ -26,10 +26,14 @@ from limits_middleware.load.scenario import Ordinary, Scenario
 from limits_middleware.refusal import format_amount
 from limits_middleware.rules.quotas import Quota
 
-_MOST_REQUESTS, _MOST_BYTES = 5000, 2 * GIB
-_PER_REQUEST, _BYTES_A_SECOND = 0.002, 200e6
+_MOST_REQUESTS = 5000
+_MOST_BYTES = 2 * GIB
+_PER_REQUEST = 0.002
+_BYTES_A_SECOND = 200e6
 _LEAST_AT_A_RATE = 3.0  # seconds
-_NEAR_THE_RATE, _MOST_LATE = 0.8, 0.1  # shares
+# shares
+_NEAR_THE_RATE = 0.8
+_MOST_LATE = 0.1
 _ANOTHER_PLAN = "its answers announce a larger quota than the policy's: give its plan as --policy"
 
 
@@ -161,7 +165,8 @@ async def on_schedule(
 
     It also returns how long the sending took, which is longer if this machine can't keep up.
     """
-    started, sends = perf_counter(), list[asyncio.Task[Outcome]]()
+    started = perf_counter()
+    sends = list[asyncio.Task[Outcome]]()
     while (due := len(sends) / rate) < seconds and (passed := perf_counter() - started) < seconds:
         await asyncio.sleep(due - passed)
         sends.append(asyncio.create_task(send(target, request, chunked=False, timeout=within)))
@@ -176,10 +181,12 @@ async def _offer(
     target: Target, request: Scenario, rate: float, within: float, seconds: float
 ) -> Result:
     outcomes, passed = await on_schedule(target, request, rate, within, seconds - within)
-    good, late = sum(o.is_success for o in outcomes), sum(o.error == "late" for o in outcomes)
+    good = sum(o.is_success for o in outcomes)
+    late = sum(o.error == "late" for o in outcomes)
     troubles = [trouble for outcome in outcomes if (trouble := trouble_with(outcome))]
     finding = next((t for t in troubles if t.outcome == FAILED), None)
-    offered, goodput = len(outcomes) / passed, good / passed
+    offered = len(outcomes) / passed
+    goodput = good / passed
     if finding is None and offered < _NEAR_THE_RATE * rate:
         finding = Finding(INCONCLUSIVE, "this machine can't send so many: lower --rate")
     elif finding is None and late > _MOST_LATE * len(outcomes):

@@ -36,7 +36,8 @@ class Sampler(threading.Thread):
 
     def run(self) -> None:
         while self._measure is not None:
-            if (sample := self._measure()) is None:
+            sample = self._measure()
+            if sample is None:
                 self.failures += 1
             else:
                 self.samples.append(sample)

@@ -24,7 +24,8 @@ class Log:
         if now - start >= _WINDOW_SECONDS:
             if count > _LINES_PER_WINDOW:
                 line += f" [after {count - _LINES_PER_WINDOW} that were not logged]"
-            start, count = now, 0
+            start = now
+            count = 0
         self._windows[kind] = start, count + 1
         if count + 1 == _LINES_PER_WINDOW:
             line += " [no more of these are logged this minute]"

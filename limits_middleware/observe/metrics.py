@@ -36,7 +36,9 @@ _USAGE_LABELS = ("route", "path", "limit")
 _BATCH = 1024  # requests
 _DELAY = 0.05  # seconds
 _LOOK_EVERY = 1  # seconds, for workers that have died
-_WRITE_EVERY, _WRITES_SAVED_UP = 0.01, 50  # so a quiet worker's metrics are never behind
+# so a quiet worker's metrics are never behind
+_WRITE_EVERY = 0.01
+_WRITES_SAVED_UP = 50
 
 
 class _Admitted:
@@ -116,14 +118,16 @@ class Metrics:
         """Returns the caps that it came near, each with the share that it used."""
         near: list[tuple[Cap, float]] = []
         with self._lock:
-            if (admitted := self._admitted.get(route)) is None:
+            admitted = self._admitted.get(route)
+            if admitted is None:
                 admitted = self._admitted[route] = _Admitted(route)
             if admitted.body.add_one(verdict.size):
                 near += admitted.body.near([verdict.size])
             for caps, tally in verdict.tallies:
                 # A table's list lasts as long as its route. A single cap comes in a new one.
                 key = id(caps) if len(caps) > 1 else caps[0]
-                if (usage := admitted.by_caps.get(key)) is None:
+                usage = admitted.by_caps.get(key)
+                if usage is None:
                     usage = admitted.by_caps[key] = Usage(caps)
                 if usage.add(tally):
                     near += usage.near(tally)
@@ -141,7 +145,9 @@ class Metrics:
             self._next_look = now + _LOOK_EVERY
             _forget_dead_workers()
         with self._lock:
-            batch, self._admitted, self._unwritten = self._admitted, {}, 0
+            batch = self._admitted
+            self._admitted = {}
+            self._unwritten = 0
             for route, admitted in batch.items():
                 name = shown_name(route.name)
                 self._decisions.labels(name, "admitted", "").inc(admitted.body.requests)
@@ -177,7 +183,9 @@ class Metrics:
 
     def in_child(self) -> None:
         """What the parent had gathered is the parent's to write."""
-        self._lock, self._timer, self._admitted = threading.RLock(), None, {}
+        self._lock = threading.RLock()
+        self._timer = None
+        self._admitted = {}
 
     def _write_late(self) -> None:
         self._timer = None  # whatever changes from here on starts another
@@ -213,7 +221,9 @@ class _Follower:
         route_gauges: dict[Gauge, ByRoute],
         control: Control,
     ) -> None:
-        self._gauges, self._route_gauges, self.control = gauges, route_gauges, control
+        self._gauges = gauges
+        self._route_gauges = route_gauges
+        self.control = control
         self._shown_by_route: dict[tuple[Gauge, str], int] = {}
         self._shown = dict.fromkeys(gauges, 0)
         self.has_served = False
@@ -222,7 +232,8 @@ class _Follower:
 
     def update(self) -> None:
         for gauge, read in self._gauges.items():
-            if change := read(self.control) - self._shown[gauge]:
+            change = read(self.control) - self._shown[gauge]
+            if change:
                 self._shown[gauge] += change
                 gauge.inc(change)
         for gauge, read_all in self._route_gauges.items():

@@ -40,7 +40,9 @@ class Observer:
     def __init__(
         self, on_refusal: Callable[[Refusal, Scope], None] | None, metrics: "Metrics | None"
     ) -> None:
-        self._on_refusal, self.metrics, self.log = on_refusal, metrics, Log()
+        self._on_refusal = on_refusal
+        self.metrics = metrics
+        self.log = Log()
         self._advised: set[str] = set()
         self._unsettled: dict[str, float] = {}
 
@@ -132,7 +134,8 @@ class Observer:
 
     def hook_failed(self, hook: str, *, has_identities: bool = False) -> None:
         """Call it while handling the exception that a user's function raised."""
-        line, error = f"{hook} failed", sys.exception()
+        line = f"{hook} failed"
+        error = sys.exception()
         if has_identities and error is not None:  # the message of a KeyError would be someone's key
             line += f" with {type(error).__name__}:\n{''.join(format_tb(error.__traceback__))}"
         self.log.write((hook,), line, error=True, trace=not has_identities)
@@ -148,7 +151,8 @@ class Observer:
         if waited:
             self.metrics.waited(route.name, waited)
         for cap, share in self.metrics.admitted(route, verdict):
-            used_by, limit = cap.where or "the body", label_of(cap)
+            used_by = cap.where or "the body"
+            limit = label_of(cap)
             line = f"near a cap on {route.brief}: {used_by} used {share:.0%} of {limit}"
             self.log.write((route.name, "near", limit), line)
 

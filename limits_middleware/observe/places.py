@@ -51,7 +51,8 @@ def _place_of(own: list[FrameType], by_mark: Mapping[int, list[list[FrameType]]]
     """It is in the request's own task, or else in the nearest one that works for it."""
     related = [own]
     for stack in islice(related, _MOST_TASKS):
-        if place := _innermost_place(stack):
+        place = _innermost_place(stack)
+        if place:
             return place
         for mark in _marks(stack):
             related += (one for one in by_mark[mark][:_MOST_TASKS] if one not in related)
@@ -69,7 +70,8 @@ def _frames_of(awaitable: Any) -> Iterator[FrameType]:
         inner = getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)
         if inner is None or inner.f_code.co_name in _LISTENING:
             break
-        yield (frame := inner)
+        frame = inner
+        yield frame
         awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
     worker = frame and frame.f_locals.get("worker")  # This is anyio's name for its thread.
     if isinstance(worker, threading.Thread):

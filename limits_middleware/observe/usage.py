@@ -52,7 +52,8 @@ class Usage:
         """For each cap that was drawn on: the count in each bucket and past them, and the sum."""
         for slot, cap in enumerate(self.caps):
             if cap.amount < UNLIMITED and any(column := self._rows[slot :: len(self.caps)]):
-                used, whole = sorted(column), max(cap.amount, 1)
+                used = sorted(column)
+                whole = max(cap.amount, 1)
                 edges = [
                     bisect_right(used, edge, key=lambda n: n / whole) for edge in (0, *BUCKETS)
                 ]

@@ -62,7 +62,8 @@ def _check(
     pairs = headers.items() if isinstance(headers, Mapping) else headers
     described = BodyHeaders.read((_encoded(name), _encoded(value)) for name, value in pairs)
     inspection = Inspection(route.plan, described._replace(length=len(body)), query, call, budget)
-    pieces, verdict = list(inspect_whole(inspection, [body])), inspection.verdict()
+    pieces = list(inspect_whole(inspection, [body]))
+    verdict = inspection.verdict()
     if verdict.refusal is not None:
         raise LimitExceeded(verdict.refusal)
     if not verdict.rewritten:

@@ -122,7 +122,8 @@ def compile_route(
     if given is not None and format.is_rpc and "errors" not in own:
         settings = replace(settings, errors=None)  # an RPC client can't read the policy's default
     _check_usable(settings, rules)
-    grace, errors = names.MIN_RATE_GRACE, settings.errors
+    grace = names.MIN_RATE_GRACE
+    errors = settings.errors
     most_seats = min(settings.max_concurrent, settings.max_concurrent_per_client)
     has_seats = settings.mode == "enforce" and most_seats < UNLIMITED
     return Route(
@@ -211,7 +212,9 @@ def _plan(
     container_cost: int | None,
 ) -> Plan:
     format = format_named(settings.format)
-    json, form, query = Table(settings), Table(settings, "max_part_bytes"), Table()
+    json = Table(settings)
+    form = Table(settings, "max_part_bytes")
+    query = Table()
     if container_cost is not None:
         json.costs.append((CONTAINERS, container_cost))
     query.add_rules(None, rules.get("query", ()))
@@ -222,7 +225,8 @@ def _plan(
     if format.as_form is not None:
         form.add_rules(None, [*filter(None, map(for_a_form, rules.get("fields", ())))])
     for group, bound in rules.items():
-        if name := group.partition(".")[2]:
+        name = group.partition(".")[2]
+        if name:
             json.add_rules(name, bound, json_in_strings=format.json_in_strings)
     return Plan(settings, format, json, form, query if rules.get("query") else None, max_drain)
 

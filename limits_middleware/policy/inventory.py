@@ -51,7 +51,8 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
     for key, option in ROUTE_SETTINGS.items():
         if not option.unit or option.family not in ("", *route.plan.format.families):
             continue
-        if (amount := getattr(route.settings, key)) == AUTO:
+        amount = getattr(route.settings, key)
+        if amount == AUTO:
             row = _row(route.name, None, key, None, option.unit, "auto", names)
             yield row | {"source": "default"}
         elif amount != option.off:
@@ -68,7 +69,8 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
     for group, bound in route.rules.items():
         prefix = {"fields": "", "query": "?"}.get(group, f"{group.partition('.')[2]}: ")
         for rule in bound:
-            if (other := rule.given.same_as) is not None:
+            other = rule.given.same_as
+            if other is not None:
                 yield _row(
                     route.name, prefix + rule.text, "same_as", None, "", f"as {other}", names
                 )

@@ -104,7 +104,8 @@ def _pattern(path: str) -> re.Pattern[str]:
     as any other, so it is never revisited.
     """
     first, *rest = PARAM_REGEX.split(path)
-    kinds, literals = [(kind or ":str")[1:] for kind in rest[1::3]], rest[2::3]
+    kinds = [(kind or ":str")[1:] for kind in rest[1::3]]
+    literals = rest[2::3]
     pattern = re.escape(first)
     for kind, literal, following in zip(kinds, literals, [*kinds[1:], None], strict=False):
         regex = CONVERTOR_TYPES[kind].regex
@@ -152,7 +153,8 @@ class _Branch:
 
 class Router(Generic[T]):
     def __init__(self, routes: Sequence[tuple[Match, T]], default: T) -> None:
-        self._routes, self._default = routes, default
+        self._routes = routes
+        self._default = default
         self._root = _Branch()
         for index, (match, _) in enumerate(routes):
             self._add(index, match.path)
@@ -177,7 +179,8 @@ class Router(Generic[T]):
 
     def find_template(self, method: str, path: str) -> T:
         """For a path as OpenAPI writes it, where ``{id}`` may be the app's ``{id:int}``."""
-        shape, plain = PARAM_REGEX.sub("{}", normalise(path)), self.find(method, path)
+        shape = PARAM_REGEX.sub("{}", normalise(path))
+        plain = self.find(method, path)
         for match, route in self._routes:
             if route is plain or (match.takes(method) and match.shape == shape):
                 return route
@@ -187,16 +190,19 @@ class Router(Generic[T]):
         if not self._routes:
             return self._default
         segments = path.removesuffix("\n").split("/")
-        branches, candidates = [self._root], self._root.open_ended.copy()
+        branches = [self._root]
+        candidates = self._root.open_ended.copy()
         for segment in segments:
             if segment:
                 reached = []
                 for branch in branches:
                     for key in (segment, "{") if segment != "{" else "{":
-                        if (child := branch.children.get(key)) is not None:
+                        child = branch.children.get(key)
+                        if child is not None:
                             reached.append(child)
                             candidates += child.open_ended
-                if not (branches := reached):
+                branches = reached
+                if not branches:
                     break
         for branch in branches:
             candidates += branch.ending

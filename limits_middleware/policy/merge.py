@@ -50,7 +50,8 @@ def laid_over(
 ) -> RoutePolicy:
     """One route with the rules of both, and the seats of the one that sets them, or the upper."""
     blank = RoutePolicy(match)
-    laid, given = _lay(top or blank, base or blank, match), [*filter(None, (top, base))]
+    laid = _lay(top or blank, base or blank, match)
+    given = [*filter(None, (top, base))]
     owner = max(given, key=lambda route: not _SEATS.isdisjoint(route.settings), default=blank)
     vars(laid).update(owner=owner.owner or owner.name)
     return laid
@@ -58,7 +59,8 @@ def laid_over(
 
 def _lay(top: RoutePolicy, base: RoutePolicy, match: Sequence[str]) -> RoutePolicy:
     settings = {**base.settings, **top.settings}
-    lower, upper = _reading(base), _reading(top)
+    lower = _reading(base)
+    upper = _reading(top)
     flat = (lower or upper or (None, False))[1]
     if "format" in base.settings and "format" not in top.settings and [*top.fields] == ["$"]:
         upper = lower if format_named(base.settings["format"]).is_one_file else upper

@@ -66,7 +66,8 @@ class Policy:
         explicit = MappingProxyType(dict(limits or {}))
         uses = [(value, OPTIONS[key].unit) for key, value in _given(own_routes, settings)]
         for given_settings in (settings, *(route.settings for route in own_routes)):
-            uses += (of_quotas := amounts_in(given_settings.get("quota", ())))
+            of_quotas = amounts_in(given_settings.get("quota", ()))
+            uses += of_quotas
             for name, unit in of_quotas:
                 if unit == "bytes" and name not in TABLE and type(explicit.get(name)) is int:
                     raise PolicyError(
@@ -79,7 +80,8 @@ class Policy:
         if names.source_of(process.budget) == "default" and process.budget > process.max_memory / 2:
             # Measuring can miss the short peak of a parse, so the budget must fit the ceiling too.
             process = replace(process, budget=process.max_memory // 2)
-        default, compiled = compile_route(None, settings, names, process.max_drain), []
+        default = compile_route(None, settings, names, process.max_drain)
+        compiled = []
         for route in own_routes:
             with at(f"route {route.name!r}"):
                 compiled.append(compile_route(route, settings, names, process.max_drain))
@@ -192,5 +194,6 @@ def _check_names(explicit: Mapping[str, Amount], amounts: Iterable[object]) -> N
     for name in explicit.keys() - TABLE.keys() - used:
         if name in SETTINGS:
             raise PolicyError(f"limits: {name!r} is a setting. In TOML, put it above [limits].")
-        if close := get_close_matches(str(name).upper(), TABLE, n=1, cutoff=0.92):
+        close = get_close_matches(str(name).upper(), TABLE, n=1, cutoff=0.92)
+        if close:
             raise PolicyError(f"limits: nothing uses {name!r}. Did you mean {close[0]!r}?")

@@ -38,7 +38,8 @@ class _StoreUrl(str):
     @classmethod
     def checked(cls, value: object) -> Self:
         with suppress(ValueError):  # its message could quote a piece of the password
-            url = urlsplit(text := str(value).strip())
+            text = str(value).strip()
+            url = urlsplit(text)
             is_tcp = url.scheme in ("valkey", "valkeys", "redis", "rediss") and url.port != 0
             if (
                 is_tcp and url.hostname and re.fullmatch(r"/?\d*", url.path)
@@ -117,12 +118,14 @@ def _checked(key: str, value: object) -> Any:
     if key == "quota_store" and value is not None:
         return _store(value)
     if key == "client":
-        if not (found := isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())):
+        found = isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())
+        if not found:
             raise PolicyError(f'expected "address", "header:NAME" or a function, not {value!r}.')
         return f"header:{found[1]}" if found[1] else "address"
     if key == "format" and isinstance(value, list | tuple) and value:
         names = tuple(dict.fromkeys(_word(key, name) for name in value))
-        format_named(chosen := names[0] if len(names) == 1 else names)
+        chosen = names[0] if len(names) == 1 else names
+        format_named(chosen)
         return chosen
     if key in _CHOICES:
         return _word(key, value)

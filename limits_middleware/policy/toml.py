@@ -23,7 +23,8 @@ _RETIRED_LIMITS = {
 def read_policy(path: str | os.PathLike[str]) -> tuple[list[RoutePolicy], dict[str, Any]]:
     """The routes, and the other arguments for Policy."""
     try:
-        document = tomllib.loads(text := _decode(Path(path).read_bytes()))
+        text = _decode(Path(path).read_bytes())
+        document = tomllib.loads(text)
     except OSError as error:
         raise PolicyError(f"can't be read: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:

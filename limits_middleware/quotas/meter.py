@@ -31,7 +31,8 @@ _EVENTS = BodyHeaders(types=(b"text/event-stream",))
 
 _LINE_END = re.compile(rb"[\r\n]")
 _DATA = b"data:"
-_MAX_NUMBER_CHARS, _MAX_DEPTH = 1000, 1000
+_MAX_NUMBER_CHARS = 1000
+_MAX_DEPTH = 1000
 
 
 def estimate(request: Tokens, expected_output: int) -> int:
@@ -77,7 +78,9 @@ class Meter:
         if next(self._steps, None) is not None:
             return True
         if self._is_socket and (total := final_total(self._found())):
-            self._reported, self._answer, self.text = self._reported + total, None, 0
+            self._reported = self._reported + total
+            self._answer = None
+            self.text = 0
         return False
 
     @property
@@ -88,12 +91,15 @@ class Meter:
     def hand_over(self) -> tuple[int, Inspection | None]:
         """What is under way on a WebSocket, for ``take_over`` by its next message's meter."""
         self._finish()
-        under_way, self.text, self._answer = (self.text, self._answer), 0, None
+        under_way = (self.text, self._answer)
+        self.text = 0
+        self._answer = None
         self._is_socket = True
         return under_way
 
     def take_over(self, text: int, answer: Inspection | None) -> None:
-        self.text, self._answer = self.text + text, answer
+        self.text = self.text + text
+        self._answer = answer
         self._is_socket = self._is_stream = True
 
     def end(self, *, failed: bool) -> None:
@@ -105,7 +111,8 @@ class Meter:
         """What the answer says that it used; else an estimate; None if nothing can be said."""
         self._finish()  # The client may have left while a piece was being sent.
         found = self._found()
-        if total := final_total(found):
+        total = final_total(found)
+        if total:
             return self._reported + total
         if found.all(ONLY_COUNTED):
             return 0
@@ -138,7 +145,8 @@ def _plan(of_events: bool) -> Plan:
     settings = replace(
         RouteSettings(**given), max_number_chars=_MAX_NUMBER_CHARS, max_depth=_MAX_DEPTH
     )
-    table, rule = Table(settings), Rule(any_shape=True)
+    table = Table(settings)
+    rule = Rule(any_shape=True)
     rules = [BoundRule(path, parse_path(path), {}, rule, role) for path, role in ROLES.items()]
     # These are counted against a cap that is never reached, which shows that they are there.
     counted = {"max_count": UNLIMITED - 1}
@@ -152,7 +160,9 @@ class _Events(Reader):
     """Server-sent events. It scans the data of each as JSON, and passes over what isn't."""
 
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
-        self._plan, self._findings, self._tally = plan, findings, findings.new_tally(plan.json)
+        self._plan = plan
+        self._findings = findings
+        self._tally = findings.new_tally(plan.json)
         self._start = b""
         """The first bytes of the line, which tell whether it is data."""
         self._document: Document | None = None
@@ -160,8 +170,10 @@ class _Events(Reader):
     def feed(self, data: bytes) -> Iterator[Step]:
         for index, line in enumerate(_LINE_END.split(data)):
             if index:
-                self._start, self._document = b"", None
-            if missing := len(_DATA) - len(self._start):
+                self._start = b""
+                self._document = None
+            missing = len(_DATA) - len(self._start)
+            if missing:
                 self._start += line[:missing]
                 if self._start == _DATA:
                     plan = self._plan

@@ -219,7 +219,8 @@ class Store:
 
 def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
     """A store that nobody uses any more shouldn't go on trying."""
-    if (call := method()) is not None:
+    call = method()
+    if call is not None:
         call()
 
 

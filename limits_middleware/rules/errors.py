@@ -26,7 +26,8 @@ def unknown(kind: str, given: object, known: Iterable[str]) -> PolicyError:
     """The error for a mistyped word, with the nearest valid spelling."""
     spellings = {word.lower(): word for word in known}
     message = f"unknown {kind} {given!r}."
-    if close := get_close_matches(str(given).lower(), spellings, n=1):
+    close = get_close_matches(str(given).lower(), spellings, n=1)
+    if close:
         message += f" Did you mean {spellings[close[0]]!r}?"
     elif len(spellings) < 30:
         message += f" Use one of: {', '.join(spellings.values())}."

@@ -6,7 +6,8 @@ from functools import cache
 from limits_middleware import machine
 from limits_middleware.limits import Limit
 
-_BUDGET_SHARE, _MEMORY_SHARE = 1 / 4, 0.9
+_BUDGET_SHARE = 1 / 4
+_MEMORY_SHARE = 0.9
 _ASSUMED_MEMORY = 4 << 30  # where the system won't say
 
 

@@ -51,7 +51,8 @@ class LimitTable(Mapping[str, Limit]):
         base = self._defaults.get(name)
         given, source = self._given(name, base)
         if source == "default" and base is not None:
-            self._resolved[name], self._sources[name] = base, source
+            self._resolved[name] = base
+            self._sources[name] = source
             return base
         with at(f"LIMITS_{name}" if source == "environment" else f"limits.{name}"):
             if isinstance(given, Limit) and given.name != name and given.name in self._defaults:
@@ -79,13 +80,15 @@ class LimitTable(Mapping[str, Limit]):
                 )
             except ValueError as error:
                 raise PolicyError(str(error)) from None
-        self._resolved[name], self._sources[name] = limit, source
+        self._resolved[name] = limit
+        self._sources[name] = source
         return limit
 
     def _given(self, name: str, default: Limit | None) -> tuple[object, str]:
         if name in self._explicit:
             return self._explicit[name], "policy"
-        if from_environment := os.environ.get(f"LIMITS_{name}", "").strip():
+        from_environment = os.environ.get(f"LIMITS_{name}", "").strip()
+        if from_environment:
             return from_environment, "environment"
         if name in self._own:
             return default, "policy"

@@ -40,7 +40,8 @@ class Option:
     """False is for what only the presets need. The manual leaves those out."""
 
 
-_MORE, _NUMBER_TOO_LONG = "has more than {}", "is longer than the {} allowed for a number"
+_MORE = "has more than {}"
+_NUMBER_TOO_LONG = "is longer than the {} allowed for a number"
 
 RULE_OPTIONS = {
     "max_bytes": Option("bytes", 413),
@@ -248,6 +249,7 @@ def _options_of(settings: type[Any]) -> dict[str, Option]:
     return {field.name: get_args(field.type)[1] for field in fields(settings)}
 
 
-ROUTE_SETTINGS, PROCESS_SETTINGS = _options_of(RouteSettings), _options_of(ProcessSettings)
+ROUTE_SETTINGS = _options_of(RouteSettings)
+PROCESS_SETTINGS = _options_of(ProcessSettings)
 SETTINGS = ROUTE_SETTINGS | PROCESS_SETTINGS
 OPTIONS = RULE_OPTIONS | SETTINGS

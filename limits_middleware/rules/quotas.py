@@ -121,13 +121,16 @@ def _split(text: object) -> tuple[str, str, int, bool]:
         raise PolicyError(f"{text!r} has no period.")
     if name == "month" and seconds != MONTH:
         raise PolicyError(f"{text!r}: a month is the calendar's. Write a longer period in days.")
-    if short := _ABBREVIATED.match(halves[0]):
+    short = _ABBREVIATED.match(halves[0])
+    if short:
         number = round(float(short[1]) * 1000 ** ("kmg".index(short[2].lower()) + 1))
         raise PolicyError(f"{text!r}: write {number} in place of {short[0]!r}.")
-    if not (found := _UNIT.search(halves[0])) or found[1].lower() in _SIZE_UNITS:
+    found = _UNIT.search(halves[0])
+    if not found or found[1].lower() in _SIZE_UNITS:
         return halves[0], "", seconds, is_calendar
     # Nothing would ever count a misspelled unit.
-    unit, ours = unit_named(found[1]), ["requests", "tokens", *_SIZE_UNITS]
+    unit = unit_named(found[1])
+    ours = ["requests", "tokens", *_SIZE_UNITS]
     if unit not in ours and get_close_matches(unit, ours, cutoff=0.8):
         raise unknown("unit", found[1], ["requests", "tokens", *SIZES])
     return halves[0][: found.start()].strip(), unit, seconds, is_calendar

@@ -192,7 +192,8 @@ def bind(
         if rule.forbid:
             amounts[text]["forbid"] = 0  # It is a count of the values that aren't null.
         for option, given in options_of(rule).items():
-            if not (unit := RULE_OPTIONS[option].unit):
+            unit = RULE_OPTIONS[option].unit
+            if not unit:
                 continue
             with at(f"{text!r}: {option}"):
                 amount = resolve(given, unit, table, signed=option in OF_NUMBERS)

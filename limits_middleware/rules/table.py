@@ -21,7 +21,9 @@ from limits_middleware.rules.trie import Reached, Trie
 # The slots of every table. scan/json/c/scanner.h repeats these and the shapes.
 NO_CAP, VALUES, DEPTH, NUMBER, KEY, STRINGS, CONTAINERS, MEMBERS, WIDEST = range(9)
 
-STRING, ARRAY, OBJECT = 1, 2, 4
+STRING = 1
+ARRAY = 2
+OBJECT = 4
 ANYTHING = STRING | ARRAY | OBJECT
 
 FREE = 0
@@ -226,7 +228,8 @@ class Table:
         def amounts(option: str) -> list[int]:
             return [rule.options[option] for rule in rules if option in rule.options]
 
-        low, high = max(amounts("clamp_min"), default=None), min(amounts("clamp_max"), default=None)
+        low = max(amounts("clamp_min"), default=None)
+        high = min(amounts("clamp_max"), default=None)
         if low is not None and high is not None and low > high:
             raise PolicyError(f"{rules[0].text!r}: clamp_min ({low}) is above clamp_max ({high}).")
         roles = {rule.token_role for rule in rules if rule.token_role}
@@ -238,7 +241,8 @@ class Table:
         default = min((amount for amount in defaults if amount is not None), default=None)
         kind = next((rule.given.defaults_for for rule in rules if rule.given.defaults_for), None)
         clamped = (low, high, most, default, kind) != (None,) * 5 or bool(roles - _OF_TEXT)
-        chars, media = slots("max_chars"), None
+        chars = slots("max_chars")
+        media = None
         if any(slots(option) for option in _MEDIA_OPTIONS):
             if clamped:
                 raise PolicyError(f"{rules[0].text!r}: a value can't be both clamped and decoded.")

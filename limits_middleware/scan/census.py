@@ -1,6 +1,6 @@
 """The cost of text that no reader understands, from a count of its punctuation.
 
-A Socket.IO frame, or JSON Lines, is as dear to parse as the JSON in it. Binary data has
+A Socket.IO frame, or JSON Lines, costs as much to parse as the JSON in it. Binary data has
 brackets and commas too, but there they are mostly followed by a byte that no text has, and
 then they aren't counted. A client can't hide behind that: such a byte also ends the parse.
 """
@@ -27,7 +27,9 @@ _BYTES_PER_NON_TEXT = 16  # binary data has one in about six
 class Census:
     def __init__(self) -> None:
         self._counts = dict.fromkeys((b"[", b",", b":", b'"', b"x"), 0)
-        self._width, self._size, self._last = 1, 0, b""
+        self._width = 1
+        self._size = 0
+        self._last = b""
 
     def feed(self, text: bytes) -> None:
         marks = text.translate(_TO_MARKS, _UNMARKED)

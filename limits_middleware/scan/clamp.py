@@ -16,7 +16,8 @@ def read_number(text: str | bytes) -> Decimal | float | None:
     if isinstance(text, str):
         # pydantic is the most lenient: it reads "0__5", "5_e3" and "0-5".
         text = text.replace("_", "")
-        if zeros := _ZEROS_BEFORE_A_SIGN.match(text):
+        zeros = _ZEROS_BEFORE_A_SIGN.match(text)
+        if zeros:
             text = text[zeros.end() :]
     else:
         text = text.decode()

@@ -28,7 +28,9 @@ class Fields:
     """
 
     def __init__(self, table: Table, findings: Findings, pointer: Callable[[bytes], str]) -> None:
-        self._table, self._findings, self._pointer = table, findings, pointer
+        self._table = table
+        self._findings = findings
+        self._pointer = pointer
         self._watcher: Watcher | None = None
         self._root = table.nodes[table.roots.get(None, FREE)]
         self._tally = findings.new_tally(table)
@@ -42,7 +44,9 @@ class Fields:
 
     def name(self, name: bytes, *, chars_are_bytes: bool = False, is_file: bool = False) -> None:
         """``chars_are_bytes`` is for a value in a charset other than UTF-8."""
-        nodes, keys, other = self._table.nodes, self._root.keys, self._root.other_key
+        nodes = self._table.nodes
+        keys = self._root.keys
+        other = self._root.other_key
         node = nodes[keys.get(name, other)]
         if (
             name not in keys
@@ -56,7 +60,8 @@ class Fields:
             node = replace(
                 nodes[index], bytes_cap=min(slots, key=lambda s: self._table.caps[s].amount)
             )
-        self._name, self.node = name, node
+        self._name = name
+        self.node = node
         self._bytes = self._chars = 0
         self._decoder = _Utf8Decoder("replace") if node.chars_cap and not chars_are_bytes else None
         self._watcher = None
@@ -74,11 +79,15 @@ class Fields:
             self._check(slot, self._tally[slot])
 
     def add(self, data: bytes) -> None:
-        node, caps = self.node, self._table.caps
-        room, tightest = caps[node.bytes_cap].amount - self._bytes, node.bytes_cap
+        node = self.node
+        caps = self._table.caps
+        room = caps[node.bytes_cap].amount - self._bytes
+        tightest = node.bytes_cap
         for slot in reversed(node.totals):  # a tie goes to the first total
-            if (left := caps[slot].amount - self._tally[slot]) <= room:
-                room, tightest = left, slot
+            left = caps[slot].amount - self._tally[slot]
+            if left <= room:
+                room = left
+                tightest = slot
         if node.chars_cap:  # only what comes before the byte that crosses another cap
             self._count(data[:room])
         if self._watcher is not None:
@@ -133,6 +142,7 @@ class FormFields(Fields):
 
     def end(self) -> None:
         super().end()
-        text, self._text = self._text.decode("utf-8", "replace"), b""
+        text = self._text.decode("utf-8", "replace")
+        self._text = b""
         if text and (bound := clamp(text, self.node, self.pointer)) is not None:
             raise cannot_clamp(self.pointer(), self.node, bound)

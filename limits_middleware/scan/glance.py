@@ -26,7 +26,9 @@ NO_BODY = Verdict()
 
 # A named tuple's own constructor would take a tenth of all the time that a small request has.
 _new = tuple.__new__
-_AFTER_SIZE, _AFTER_TALLIES, _AFTER_CALLER = NO_BODY[2:], NO_BODY[3:], NO_BODY[5:-1]
+_AFTER_SIZE = NO_BODY[2:]
+_AFTER_TALLIES = NO_BODY[3:]
+_AFTER_CALLER = NO_BODY[5:-1]
 
 
 def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict | None:
@@ -38,11 +40,13 @@ def glance(plan: Plan, body: bytes, tallies: Tallies | None = None) -> Verdict |
         return NO_BODY._replace(tallies=tallies) if tallies else NO_BODY
     if type(body) is not bytes or (size := len(body)) > plan.glance_size or body[0] not in b"{[":
         return None
-    if (whole_cost := plan.whole_cost) is not None and tallies is None:
+    whole_cost = plan.whole_cost
+    if whole_cost is not None and tallies is None:
         cost = whole_cost(plan.root, body)
         return None if cost is None else _new(Verdict, (cost, size) + _AFTER_SIZE)  # noqa: RUF005
     if whole_cost is not None and tallies is not None:
-        cost = whole_cost(plan.root, body, tally := plan.blank_tally[:])
+        tally = plan.blank_tally[:]
+        cost = whole_cost(plan.root, body, tally)
         first = cost, size, ((plan.json.caps, tally), *tallies)
         return None if cost is None else _new(Verdict, first + _AFTER_TALLIES)
     verdict = plan.format.glance(plan, body) if plan.format.glance else None
@@ -60,12 +64,16 @@ def glance_at_json(
     lane: str = "",
 ) -> Verdict | None:
     """``node`` is for the value at ``offset``, where that isn't the route's root at the start."""
-    tally, settings, table = plan.blank_tally[:], plan.settings, plan.json
+    tally = plan.blank_tally[:]
+    settings = plan.settings
+    table = plan.json
     spans = plan.spans(tally, plan.root if node is None else node, body, offset)
     if spans is None or len(spans) > 3 * settings.max_watched_values:
         return None
     for at in range(0, len(spans), 3):
-        watched, start, end = table.nodes[spans[at]], spans[at + 1], spans[at + 2]
+        watched = table.nodes[spans[at]]
+        start = spans[at + 1]
+        end = spans[at + 2]
         if watched.names_lane:
             lane = lane_in(body[start:end])
         elif not _needs_nothing(watched, body, start, end):
@@ -94,7 +102,9 @@ def glance_at_query(table: Table, query: bytes) -> "array[int] | None":
     """The tally of a query that passes as it is."""
     if table.costs or table.nodes[table.roots[None]].defaults or not _PLAIN_QUERY.fullmatch(query):
         return None
-    nodes, maxima, tally = table.nodes, table.maxima, table.new_tally()
+    nodes = table.nodes
+    maxima = table.maxima
+    tally = table.new_tally()
     root = nodes[table.roots[None]]
     for pair in query.split(b"&"):
         name, _, value = pair.partition(b"=")
@@ -102,17 +112,21 @@ def glance_at_query(table: Table, query: bytes) -> "array[int] | None":
             continue
         if not value.isalnum():
             value = unquote(value)
-        node, size = nodes[index], len(value)
+        node = nodes[index]
+        size = len(value)
         if node.watched and (node.media or not _needs_no_clamp(value, node)):
             return None
         if (node.counts or node.totals) and not _adds_up(node, size, tally, maxima):
             return None
-        if (slot := node.bytes_cap) and size > tally[slot]:
+        slot = node.bytes_cap
+        if slot and size > tally[slot]:
             if size > maxima[slot]:
                 return None
             tally[slot] = size
-        if (slot := node.chars_cap) and size > tally[slot]:
-            if (chars := len(value.decode("utf-8", "replace"))) > maxima[slot]:
+        slot = node.chars_cap
+        if slot and size > tally[slot]:
+            chars = len(value.decode("utf-8", "replace"))
+            if chars > maxima[slot]:
                 return None
             tally[slot] = max(chars, tally[slot])
     return tally

@@ -8,7 +8,8 @@ from limits_middleware.rules.amounts import UNLIMITED
 
 RawHeaders: TypeAlias = Iterable[tuple[bytes, bytes]]
 
-MULTIPART, URLENCODED = b"multipart/form-data", b"application/x-www-form-urlencoded"
+MULTIPART = b"multipart/form-data"
+URLENCODED = b"application/x-www-form-urlencoded"
 JSON = b"application/json"
 _MAX_DIGITS = 18  # of a length that is below UNLIMITED
 _DESCRIBING = frozenset((b"content-length", b"content-type", b"content-encoding"))
@@ -25,7 +26,11 @@ class BodyHeaders(NamedTuple):
 
     @classmethod
     def read(cls, headers: RawHeaders) -> "BodyHeaders":
-        length, types, encodings, mirrored, expects = 0, [], [], [], False
+        length = 0
+        types = []
+        encodings = []
+        mirrored = []
+        expects = False
         is_chunked = False
         for given, value in headers:
             name = given.lower()
@@ -66,7 +71,8 @@ class BodyHeaders(NamedTuple):
 def declares_little(headers: list[tuple[bytes, bytes]], size: int, /) -> bool:
     """A quick look: any declared length is at most ``size``, nothing is coded, it is no form."""
     for given, value in headers:
-        if (name := given.lower()) not in _DESCRIBING:
+        name = given.lower()
+        if name not in _DESCRIBING:
             continue
         if name == b"content-length":
             if len(value) > _MAX_DIGITS or not value.isdigit() or int(value) > size:

@@ -67,7 +67,8 @@ class Inspection:
         self.state = READING
         self.refusal: Refusal | None = None
         format = plan.format.by_label(plan, headers) if plan.format.by_label else plan.format
-        self._plan, self._strict = plan, format.strict
+        self._plan = plan
+        self._strict = format.strict
         self._findings = findings = Findings()
         self._decoder = Decoder(plan, format, headers)
         self._reader: Reader = (
@@ -79,7 +80,8 @@ class Inspection:
         has_two_readings = headers.encoding and format.inflates and not self._strict
         self._as_sent = format.reader(plan, findings, headers) if has_two_readings else None
         self._parked = self._reserved = 0
-        self._replayed, self._query = b"", query
+        self._replayed = b""
+        self._query = query
         if headers.length > plan.settings.max_body:
             self._refuse(past("max_body", plan.settings.max_body))
 
@@ -130,7 +132,8 @@ class Inspection:
         self._decoder.stop()
 
     def verdict(self) -> Verdict:
-        findings, decoder = self._findings, self._decoder
+        findings = self._findings
+        decoder = self._decoder
         recoded = decoder.sent_as.unit > 1 or (self._strict and decoder.was_compressed)
         cost = self._reader.cost(decoder.size)
         if self._as_sent is not None:
@@ -161,7 +164,8 @@ class Inspection:
 
     def _take(self, decoded: Iterable[Decoded], as_sent: bytes | None = None) -> Iterator[Step]:
         """Do with the decoder's output what the state calls for, then forward ``as_sent``."""
-        decoder, reader = self._decoder, self._reader
+        decoder = self._decoder
+        reader = self._reader
         for data in decoded:
             if not isinstance(data, bytes):
                 if isinstance(data, Refusal):
@@ -179,7 +183,8 @@ class Inspection:
             if self.state is DONE:
                 return
             if decoder.was_compressed or self._findings.listed:
-                needed, reserved = decoder.memory + self._findings.memory, self._reserved
+                needed = decoder.memory + self._findings.memory
+                reserved = self._reserved
                 self._reserved = needed
                 yield PAUSE if needed == reserved else Reserve(needed)
                 if self.state is DONE:
@@ -194,7 +199,8 @@ class Inspection:
                 if step is REPLAY:
                     while self._parked and self.state is READING:
                         yield REPLAY
-                        data, self._replayed = self._replayed, b""
+                        data = self._replayed
+                        self._replayed = b""
                         self._parked -= len(data)
                         yield from self._read(self._reader.replay(data))
                     yield DISCARD

@@ -107,8 +107,12 @@ class Plan:
         query: Table | None,
         max_drain: int,
     ) -> None:
-        self.settings, self.format, self.max_drain = settings, format, max_drain
-        self.json, self.form, self.query = json, form, query
+        self.settings = settings
+        self.format = format
+        self.max_drain = max_drain
+        self.json = json
+        self.form = form
+        self.query = query
         self.root = json.roots.get(None, FREE)
         self.new_scanner, self.spans, cost, self.lines = prepare(json)
         # The scanner's own cost knows nothing of what is added afterwards, in Python.

@@ -17,8 +17,11 @@ _NAME_SHOWN = 64
 
 def check_query(table: Table, findings: Findings, query: bytes) -> Iterator[Step]:
     """Raises LimitExceeded. If a clamp changes the query, the new one goes into ``findings``."""
-    fields, rewritten, copied = Fields(table, findings, _pointer), bytearray(), 0
-    defaults, named = table.nodes[table.roots[None]].defaults, set()
+    fields = Fields(table, findings, _pointer)
+    rewritten = bytearray()
+    copied = 0
+    defaults = table.nodes[table.roots[None]].defaults
+    named = set()
     for count, pair in enumerate(_PAIR.finditer(query), 1):
         name, _, written = pair[0].partition(b"=")
         value = unquote(written)

@@ -40,6 +40,8 @@ class Signal(Enum):
     """There is nothing to do, but this is a good moment to let other work run."""
 
 
-REPLAY, DISCARD, PAUSE = Signal.REPLAY, Signal.DISCARD, Signal.PAUSE
+REPLAY = Signal.REPLAY
+DISCARD = Signal.DISCARD
+PAUSE = Signal.PAUSE
 
 Step: TypeAlias = Forward | Park | Reserve | Signal

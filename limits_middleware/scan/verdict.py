@@ -12,7 +12,9 @@ from limits_middleware.rules.table import Cap, Table
 from limits_middleware.scan.decode.transcode import AS_UTF8, SentAs
 
 _MAX_LISTED = 10_000  # clamps, and skipped lines
-_ENTRY_BYTES, _PIXEL_BYTES, _TOKEN_BYTES = 300, 4, 4
+_ENTRY_BYTES = 300
+_PIXEL_BYTES = 4
+_TOKEN_BYTES = 4
 _MOST_TOKENS = 2**40
 
 Tallies: TypeAlias = Sequence[tuple[Sequence[Cap], Sequence[int]]]
@@ -105,7 +107,8 @@ class Findings:
         self.skipped: list[SkippedLine] = []
         self.skip_count = self.listed = self.watched = self.pixels = 0
         self.image_steps = 0
-        self.rewritten, self.sent_as = False, AS_UTF8
+        self.rewritten = False
+        self.sent_as = AS_UTF8
         self.query: bytes | None = None
         self.lane = ""
         self._numbers: dict[tuple[object, ...], int] = {}
@@ -116,7 +119,8 @@ class Findings:
         return self.listed // 100 * 100 * _ENTRY_BYTES
 
     def new_tally(self, table: Table) -> "array[int]":
-        self.tallies.append((table.caps, tally := table.new_tally()))
+        tally = table.new_tally()
+        self.tallies.append((table.caps, tally))
         if table.costs or table.token_roles:
             self._priced.append((table, tally))
         return tally

@@ -268,3 +268,13 @@ async def test_a_small_body_is_charged_while_it_waits_to_run():
         guarded.spy.gate.set()
     assert [entry["body"] for entry in guarded.spy.calls] == [document] * 4
     guarded.assert_idle()
+
+
+@pytest.mark.parametrize("hold", [True, False])
+async def test_a_body_whose_end_comes_by_itself_is_not_charged_twice(hold):
+    guarded, document = Guarded(hold=hold), dumps(["x" * 9000])
+    async with anyio.create_task_group() as tasks:
+        guarded.start(tasks, "a", [document, b""])
+        await until(lambda: guarded.running and guarded.spy.body)
+        assert (guarded.spy.body, guarded.gauge("held_bytes")) == (document, 0)
+        guarded.spy.gate.set()

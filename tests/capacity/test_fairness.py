@@ -60,11 +60,11 @@ def test_a_request_that_cannot_fit_holds_back_only_dear_ones(play):
     async def scenario(tasks):
         guarded = Guarded(budget="96 MiB", max_body="40 MiB")
         await flood(guarded, tasks, 1, LARGE * 8, "running", **THIRD)
-        await flood(guarded, tasks, 1, LARGE * 20, "dear")
+        await flood(guarded, tasks, 1, LARGE * 20, "costly")
         await flood(guarded, tasks, 2, LARGE, "modest", **POLITE)
         assert guarded.running == ["running0", "modest0"]
         guarded.spy.calls[0]["scope"]["limits"].release()
-        await until(lambda: "dear0" in guarded.running)
+        await until(lambda: "costly0" in guarded.running)
         assert guarded.gauge("budget_in_use_bytes") <= 96 * MIB
 
     play(scenario)
@@ -129,12 +129,12 @@ def test_whoever_fits_goes_in_however_many_wait_for_more(play, size, cost):
             await flood(guarded, tasks, 1, b"x" * size, f"{cost}{len(guarded.running)}-", **THIRD)
         last = len(guarded.running)
         for number in range(10, 30):
-            await flood(guarded, tasks, 1, LARGE, f"dear{number}-", **peer(number))
+            await flood(guarded, tasks, 1, LARGE, f"costly{number}-", **peer(number))
         await flood(guarded, tasks, 1, b"x" * size, "late", **peer(4))
         for entry in guarded.spy.calls[2:last]:
             entry["scope"]["limits"].release()
         await until(lambda: "late0" in guarded.running)
-        assert not any(name.startswith("dear") for name in guarded.running)
+        assert not any(name.startswith("costly") for name in guarded.running)
 
     play(scenario)
 

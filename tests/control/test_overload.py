@@ -65,6 +65,15 @@ def test_clients_that_stay_are_refused_after_max_wait_but_a_polite_one_is_served
     assert service.slowest(18, client=POLITE) < 2
 
 
+def test_a_light_client_goes_before_a_whole_crowd_of_busy_ones():
+    service = Service()
+    service.offer("/work", lambda t: 10 if t < 2 else 300, 30, 20, patience=3)
+    service.offer("/work", 0.7, 30, client=POLITE, patience=3)
+    waits = [call.began - call.sent for call in service.run().sent(15, client=POLITE)]
+    assert len(waits) > 5
+    assert max(waits) < 0.15
+
+
 def test_a_probe_that_needs_a_thread_is_next_in_line():
     service = flooded("threads")
     service.route("/ready", service.work, is_def=True)

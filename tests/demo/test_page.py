@@ -114,8 +114,14 @@ def test_paging_both_ways_on_controls_that_stay_put_and_undoing(page, server, qu
     expect(listed).to_contain_text("This is page 1.")
     named(page, "Undo").dblclick()
     expect(listed).to_contain_text("Brought a memory back")
-    for control in ("Previous page", "Next page", "Recall"):
+    for control, number in (
+        ("Next page", 2),
+        ("Next page", 3),
+        ("Previous page", 2),
+        ("Recall", 1),
+    ):
         named(page, control).dblclick(delay=80)
+        expect(listed).to_contain_text(f"This is page {number}.")
     page.get_by_label("A fact", exact=True).fill("One more.")
     named(page, "Remember").dblclick(delay=80)
     expect(page.locator("#saved")).to_contain_text("Remembered in")

@@ -225,6 +225,17 @@ def test_instances_are_charged_and_refused_only_past_the_budget(annotation, wrap
     assert (problem["status"], problem["rule"]) == (413, "budget")
 
 
+def test_the_parse_of_a_json_string_is_charged_even_if_it_makes_no_models():
+    def note(request: Request):
+        admissions.append(request.scope["limits"])
+
+    admissions, body = [], {"a": json.dumps([[]] * 50_000)}
+    for kind in (str, Json):
+        client = serving(model(kind), dependencies=[Depends(note)])
+        assert client.post("/", json=body).status_code == 200
+    assert admissions[1].cost - admissions[0].cost > 50_000 * 56
+
+
 def test_a_branch_whose_dropped_errors_would_pass_the_budget_is_refused():
     client = serving(list[Line] | list[dict], policy=Policy(budget="16 MiB"))
     assert [client.post("/", json=[{}] * n).status_code for n in (2000, 20_000)] == [200, 413]

@@ -1,4 +1,4 @@
-"""The guard's own work is linear, and what is dear to check is limited."""
+"""The guard's own work is linear, and what is costly to check is limited."""
 
 import asyncio
 import encodings
@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks import dearest
+from benchmarks import costliest
 from limits_middleware import Policy, Rule
 from tests.support.codings import zstd
 from tests.support.harness import (
@@ -37,11 +37,11 @@ def count_calls(work):
     return calls
 
 
-@pytest.mark.parametrize("case", dearest.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", costliest.CASES, ids=lambda case: case.name)
 def test_work_grows_no_faster_than_the_input(case):
     def calls(size):
         request = case.make(size)
-        return count_calls(lambda: asyncio.run(dearest.measure(case, request, runs=1)))
+        return count_calls(lambda: asyncio.run(costliest.measure(case, request, runs=1)))
 
     calls(3000)  # it fills what is cached once
     assert calls(30_000) < 15 * calls(3000)

@@ -47,7 +47,8 @@ def annotate_in_place(
                 for row in rows
                 if (row["path"] or "").startswith("?") or "429" in row["overflow"]
             ]
-        if own := [row for row in _published(rows) if row not in shared]:
+        own = [row for row in _published(rows) if row not in shared]
+        if own:
             operation["x-limits"] = own
         statuses = {row["overflow"].removeprefix("refuse ") for row in rows}
         if route.enforced:
@@ -93,7 +94,8 @@ def _copy(value: Any) -> Any:
 def _describe(document: dict[str, Any], response: dict[str, Any], route: Route) -> None:
     if route.dialect.schema is None or callable(route.settings.errors):
         return
-    (name, schema), media_type = route.dialect.schema, route.dialect.media_type
+    (name, schema) = route.dialect.schema
+    media_type = route.dialect.media_type
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
     schemas[name] = _copy(schema)
     ours = {"$ref": f"#/components/schemas/{name}"}

@@ -23,7 +23,8 @@ class Coverage:
 
     def add(self, owner: str, verdicts: Mapping[str, bool]) -> None:
         self.fields += len(verdicts)
-        if loose := [path for path, is_bounded in verdicts.items() if not is_bounded]:
+        loose = [path for path, is_bounded in verdicts.items() if not is_bounded]
+        if loose:
             self.unbounded[owner] = loose
 
 
@@ -34,7 +35,8 @@ def coverage_of(policy: CompiledPolicy, operations: Sequence[Operation]) -> Cove
             policy.router.find_template(operation.method or "POST", p) for p in operation.paths
         )
         route = max(routes, key=lambda route: route is not policy.default)
-        plan, verdicts = route.plan, dict[str, bool]()
+        plan = route.plan
+        verdicts = dict[str, bool]()
         formats, body = body_of([operation])
         if "json" in formats:
             verdicts |= _nested(body, plan.json, plan.root)
@@ -48,7 +50,8 @@ def coverage_of(policy: CompiledPolicy, operations: Sequence[Operation]) -> Cove
 
 
 def coverage_of_tools(policy: CompiledPolicy, tools: Mapping[str, Place]) -> Coverage:
-    coverage, table = Coverage(), next(_mcp_routes(policy), policy.default).plan.json
+    coverage = Coverage()
+    table = next(_mcp_routes(policy), policy.default).plan.json
     for name, arguments in tools.items():
         verdicts = dict(_nested(arguments, table, table.roots.get(name, FREE)))
         coverage.add(name, {path: found for path, found in verdicts.items() if path != "$"})
@@ -92,7 +95,8 @@ def _caps_a_string(node: Node) -> bool:
 
 def idle_rules(policy: CompiledPolicy, operations: Sequence[Operation]) -> Iterator[str]:
     """A sentence for each route and rule that no request to the app would meet."""
-    served, earlier = [*_matches(operations)], list[Match]()
+    served = [*_matches(operations)]
+    earlier = list[Match]()
     for route in policy.routes:
         met = [operation for ours in route.matches for operation in _reached(ours, served)]
         is_hidden = all(any(match.covers(ours) for match in earlier) for ours in route.matches)
@@ -118,7 +122,8 @@ def idle_rules(policy: CompiledPolicy, operations: Sequence[Operation]) -> Itera
 def idle_rules_of_tools(policy: CompiledPolicy, tools: Mapping[str, Place]) -> Iterator[str]:
     for route in _mcp_routes(policy):
         for group in (group for group in route.rules if group.startswith("tools.")):
-            if (name := group.removeprefix("tools.")) in tools:
+            name = group.removeprefix("tools.")
+            if name in tools:
                 yield from _idle_in(route, group, [tools[name]])
             else:
                 yield f"{route.name}: the server has no tool {name!r}.{suggestion(name, [*tools])}"

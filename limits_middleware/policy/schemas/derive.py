@@ -41,7 +41,8 @@ def from_operations(operations: Iterable[Operation], *, name_formats: bool = Fal
 
     With ``name_formats``, a route that takes JSON is named so even if it has no rules.
     """
-    derived, alike = Derived(), dict[Match, list[Operation]]()
+    derived = Derived()
+    alike = dict[Match, list[Operation]]()
     firsts: dict[object, Match] = {}
     for operation in operations:
         try:
@@ -53,7 +54,8 @@ def from_operations(operations: Iterable[Operation], *, name_formats: bool = Fal
             key = match.methods, PARAM_REGEX.sub(r"{\2}", match.path)
             alike.setdefault(firsts.setdefault(key, match), []).append(operation)
     for group in alike.values():
-        name, loose = " | ".join(group[0].matches), list[str]()
+        name = " | ".join(group[0].matches)
+        loose = list[str]()
         with at(name):
             formats, body = body_of(group)
             arguments = arguments_for_body(formats, body, loose, name_formats=name_formats)
@@ -115,11 +117,13 @@ def check_parameters(operation: Operation) -> None:
 
 
 def from_mcp_tools(tools: Any, match: str) -> Derived:
-    derived, rules = Derived(), {}
+    derived = Derived()
+    rules = {}
     for name, arguments in tool_inputs(tools).items():
         with at(name):
             rules[name] = _checked_rules(arguments)
-        if loose := [path for path in unbounded(arguments) if path != "$"]:
+        loose = [path for path in unbounded(arguments) if path != "$"]
+        if loose:
             derived.unbounded[name] = loose
     derived.routes.append(RoutePolicy(match, format="mcp", tools=rules))
     return derived
@@ -133,9 +137,11 @@ def _listed_by(list_tools: Any) -> Any:
 
 def tool_inputs(tools: Any) -> dict[str, Place]:
     # fastmcp 2 has get_tools, which gives them by name.
-    if list_tools := getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None):
+    list_tools = getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None)
+    if list_tools:
         tools = _listed_by(list_tools)
-        if provider := getattr(list_tools.__self__, "local_provider", None):
+        provider = getattr(list_tools.__self__, "local_provider", None)
+        if provider:
             # fastmcp hides from a stranger the tools that need authorisation.
             tools = [*_listed_by(provider.list_tools), *tools]
     listed = getattr(tools, "tools", tools)
@@ -147,7 +153,8 @@ def tool_inputs(tools: Any) -> dict[str, Place]:
     for given in listed:
         tool = given.to_mcp_tool() if hasattr(given, "to_mcp_tool") else given  # fastmcp's own
         members = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})
-        name, schema = members.get("name"), members.get("inputSchema", members.get("input_schema"))
+        name = members.get("name")
+        schema = members.get("inputSchema", members.get("input_schema"))
         if not isinstance(name, str) or not isinstance(schema, Mapping):
             raise PolicyError("each MCP tool needs a name and an input schema.")
         with at(name):

@@ -59,7 +59,8 @@ class _Reader:
         shape.all_of += map(self.shape_for, as_list(schema.get("allOf")))
         for keyword in ("anyOf", "oneOf"):
             shape.all_of.append(self._any_of(as_list(schema.get(keyword))))
-        if words := [schema["const"]] if "const" in schema else as_list(schema.get("enum")):
+        words = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
+        if words:
             shape.all_of.append(Shape(sizes_of_words(words)))
         if "propertyNames" in schema:
             shape.keys = self.shape_for(schema["propertyNames"])

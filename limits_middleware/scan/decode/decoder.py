@@ -34,9 +34,12 @@ class Decoder:
     def __init__(self, plan: Plan, format: Format, headers: BodyHeaders) -> None:
         self.received = self.inflated = self._first_byte = 0
         self.was_compressed = self._is_plain = False
-        self.stopped, self.sent_as = False, AS_UTF8
+        self.stopped = False
+        self.sent_as = AS_UTF8
         self._format = format.as_form if format.as_form and headers.is_form else format
-        self._plan, self._headers, self._max_body = plan, headers, plan.settings.max_body
+        self._plan = plan
+        self._headers = headers
+        self._max_body = plan.settings.max_body
         self._inflater: Inflater | None = None
         self._transcoder = Transcoder() if self._format.transcodes else None
         self._unless_text: Refusal | None = None
@@ -55,7 +58,9 @@ class Decoder:
         return self._inflater.memory(self._first_byte, self.inflated) if self._inflater else 0
 
     def stop(self) -> None:
-        self.stopped, self._is_plain, self._inflater = True, False, None
+        self.stopped = True
+        self._is_plain = False
+        self._inflater = None
 
     def feed(self, chunk: bytes) -> Iterable[Decoded]:
         size = len(chunk)
@@ -87,14 +92,16 @@ class Decoder:
             if self.received == len(piece):
                 self._start(piece)
                 yield PAUSE
-            text, inflater = self._transcoder, self._inflater
+            text = self._transcoder
+            inflater = self._inflater
             if inflater is not None and final:
                 inflater.finish()
             for data in self._inflate(inflater, piece) if inflater and piece else [piece]:
                 if text is None or not isinstance(data, bytes):
                     yield data
                 else:
-                    utf8, self.sent_as = text.feed(data, final=final), text.sent_as
+                    utf8 = text.feed(data, final=final)
+                    self.sent_as = text.sent_as
                     yield utf8
                     text.check()
             self._is_plain = not (self.stopped or inflater) and (text is None or text.is_utf8)
@@ -106,13 +113,15 @@ class Decoder:
                 self._unless_text = error.refusal  # the app may undo what we couldn't
 
     def _start(self, piece: bytes) -> None:
-        headers, format = self._headers, self._format
+        headers = self._headers
+        format = self._format
         # A middleware that has undone gzip may have left the header. No gzip opens like JSON.
         is_undone = self._plan.format.by_label and headers.encoding == b"gzip" and piece[0] in b"{["
         if headers.encoding and format.inflates and not is_undone:
             most_tiny = self._plan.settings.max_tiny_members
             self._inflater = inflater_for(headers.encoding, self._most_to_inflate, most_tiny)
-            self.was_compressed, self._first_byte = self._inflater is not None, piece[0]
+            self.was_compressed = self._inflater is not None
+            self._first_byte = piece[0]
         if format.strict and not are_readable(
             charsets_in(headers.types), may_be_wide=format.transcodes
         ):

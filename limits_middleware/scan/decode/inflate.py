@@ -9,11 +9,13 @@ from typing import Any
 from limits_middleware.refusal import LimitExceeded, past
 from limits_middleware.scan.problems import malformed, unreadable_encoding
 
-_KIB, _MIB = 2**10, 2**20
+_KIB = 2**10
+_MIB = 2**20
 _INPUT_STEP = 8 * _KIB  # a decoder copies the input that it leaves over, after each step
 _TINY_MEMBER = 64  # bytes, inflated
 _GZIP_MAGIC = b"\x1f\x8b"
-_ZLIB_METHOD_BITS, _ZLIB_CHECK = 0x0F, 31
+_ZLIB_METHOD_BITS = 0x0F
+_ZLIB_CHECK = 31
 _ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _ZSTD_WINDOW_BITS = 23  # 8 MiB: what RFC 9659 allows in HTTP
 _ZSTD_BUFFERS = 512 * _KIB  # its tables, and the block that it works ahead on
@@ -30,7 +32,8 @@ class Inflater:
     name = ""
 
     def __init__(self, step: Callable[[], int], max_tiny_members: int) -> None:
-        self._step, self._max_tiny_members = step, max_tiny_members
+        self._step = step
+        self._max_tiny_members = max_tiny_members
         self._complete = False
         self._errors: tuple[type[Exception], ...] = (zlib.error,)
         self._decoder: Any = None
@@ -65,7 +68,9 @@ class Inflater:
         self._tiny_members += self._member_size < _TINY_MEMBER
         if self._tiny_members > self._max_tiny_members:
             raise OutOfBounds(past("max_tiny_members", self._max_tiny_members))
-        self._decoder, self._complete, self._member_size = None, True, 0
+        self._decoder = None
+        self._complete = True
+        self._member_size = 0
         return rest
 
 
@@ -89,7 +94,8 @@ class _Gzip(Inflater):
                 if len(data) < len(_GZIP_MAGIC):
                     return
                 self._decoder = zlib.decompressobj(self._window_bits(data))
-            before, step = self._decoder.copy(), self._step()
+            before = self._decoder.copy()
+            step = self._step()
             try:
                 piece = self._decoder.decompress(data, step)
             except zlib.error:
@@ -131,7 +137,8 @@ class _Zstd(Inflater):
         while data or (self._decoder is not None and not self._decoder.needs_input):
             if self._decoder is None:
                 options = {self._zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_BITS}
-                self._decoder, self._complete = self._zstd.ZstdDecompressor(options=options), False
+                self._decoder = self._zstd.ZstdDecompressor(options=options)
+                self._complete = False
             yield self._decoder.decompress(data, self._step())
             data = self._end_member() if self._decoder.eof else b""
 
@@ -142,14 +149,16 @@ class _Brotli(Inflater):
     def __init__(self, step: Callable[[], int], max_tiny_members: int) -> None:
         super().__init__(step, max_tiny_members)
         brotli = import_module("brotli")
-        self._decoder, self._errors = brotli.Decompressor(), (brotli.error,)
+        self._decoder = brotli.Decompressor()
+        self._errors = (brotli.error,)
         if not hasattr(self._decoder, "can_accept_more_data"):
             raise ImportError("before 1.2, brotli can't bound its output")
 
     def memory(self, first_byte: int, inflated: int) -> int:
         # It may fill its whole window before it gives us anything. RFC 7932, section 9.1, codes
         # windows of 18 to 24 bits in the first four bits; all others have 17 bits at most.
-        is_coded, excess = first_byte & 1, first_byte >> 1 & 0b111
+        is_coded = first_byte & 1
+        excess = first_byte >> 1 & 0b111
         return _BROTLI_TABLES + (1 << (17 + excess if is_coded else 17))
 
     def _inflate(self, data: bytes) -> Iterator[bytes]:

@@ -10,7 +10,8 @@ _BYTE_ORDERS = {
     "utf-16": {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"},
     "utf-32": {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be"},
 }
-_CONTINUING, _BELOW_FOUR_BYTES = bytes(range(0x80, 0xC0)), bytes(range(0xF0))
+_CONTINUING = bytes(range(0x80, 0xC0))
+_BELOW_FOUR_BYTES = bytes(range(0xF0))
 
 
 class SentAs(NamedTuple):
@@ -38,7 +39,8 @@ class Transcoder:
 
     def __init__(self) -> None:
         self.encoding = ""  # until it is known
-        self.damaged, self.sent_as = False, AS_UTF8
+        self.damaged = False
+        self.sent_as = AS_UTF8
         self._head = b""
         self._decoder: codecs.IncrementalDecoder | None = None
 
@@ -61,7 +63,8 @@ class Transcoder:
             size = len(data)
             for bom, encoding in _BYTE_ORDERS.get(self.encoding, {}).items():
                 if data.startswith(bom):
-                    data, self.encoding = data[len(bom) :], encoding
+                    data = data[len(bom) :]
+                    self.encoding = encoding
                     break
             if not self.is_utf8:
                 self.sent_as = SentAs(2 if "16" in self.encoding else 4, size - len(data))

@@ -26,8 +26,11 @@ _JSON_OPENERS = (b"{", b"[", b'"')
 
 class Auto(Reader):
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
-        self._transcoder, self._bom, self._census = Transcoder(), BomSkipper(), Census()
-        self._json, self._scanned = json.Json(plan, findings, headers), 0
+        self._transcoder = Transcoder()
+        self._bom = BomSkipper()
+        self._census = Census()
+        self._json = json.Json(plan, findings, headers)
+        self._scanned = 0
         self._json.document.is_fixed = lambda number: True  # We pass on the bytes as they came.
         self._may_be_json = True
         self._form = form.reader(plan, findings, headers) if headers.is_form else None
@@ -77,7 +80,8 @@ class Auto(Reader):
             if not text.startswith(_JSON_OPENERS):
                 self._may_be_json = not (text or final or self._transcoder.damaged)
                 return text
-        start, self._scanned = self._scanned, self._scanned + len(text)
+        start = self._scanned
+        self._scanned = self._scanned + len(text)
         try:
             yield from chain(self._json.feed(text), self._json.finish() if final else ())
         except LimitExceeded as error:

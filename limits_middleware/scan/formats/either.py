@@ -50,8 +50,10 @@ class _Labelled(Reader):
     """Both readers take the white space at the start, until the first other byte decides."""
 
     def __init__(self, json: Reader, form: Reader) -> None:
-        self._json, self._form = json, form
-        self._transcoder, self._bom = Transcoder(), BomSkipper()
+        self._json = json
+        self._form = form
+        self._transcoder = Transcoder()
+        self._bom = BomSkipper()
         self._is_json: bool | None = None
 
     def feed(self, data: bytes, *, final: bool = False) -> Iterator[Step]:
@@ -59,7 +61,8 @@ class _Labelled(Reader):
             data = self._transcoder.feed(data, final=final)
             if self._transcoder.active:
                 raise unreadable_encoding("A body that is labelled a form must be UTF-8.")
-            if first := self._bom.skip(data, final=final).lstrip(b" \t\r\n")[:1]:
+            first = self._bom.skip(data, final=final).lstrip(b" \t\r\n")[:1]
+            if first:
                 self._is_json = first in b"{["
             if isinstance(self._form, Urlencoded):
                 self._form.may_be_json = self._is_json is not False

@@ -32,16 +32,21 @@ def _on_line(refusal: Refusal, line: int, offset: int) -> Refusal:
 
 class Lines(Reader):
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
-        self._plan, self._findings = plan, findings
+        self._plan = plan
+        self._findings = findings
         self._tally = findings.new_tally(plan.json)
         self._max_line = plan.settings.max_line
         self._skips = plan.settings.oversized_lines == "skip"
         # These caps start again on each line; ``_peaks`` has their largest measure.
         slots = [slot for slot, cap in enumerate(plan.json.caps) if cap.rule in TOTALS]
-        self._restarting, self._peaks = (VALUES, *slots), array("q", [-1]) * len(self._tally)
+        self._restarting = (VALUES, *slots)
+        self._peaks = array("q", [-1]) * len(self._tally)
         for slot in self._restarting:
             self._peaks[slot] = 0
-        self._line, self._records, self._longest, self._values = 1, 0, 0, 0
+        self._line = 1
+        self._records = 0
+        self._longest = 0
+        self._values = 0
         self._offset = 0  # of the line
         self._sent_from = self._sent_to = 0  # the line's offsets, in the encoding that was sent
         self._skipped_bytes = 0
@@ -56,12 +61,14 @@ class Lines(Reader):
         self._parked = False
 
     def feed(self, data: bytes) -> Iterator[Step]:
-        data, self._return = self._return + data, b""
+        data = self._return + data
+        self._return = b""
         at = 0
         while (end := data.find(b"\n", at)) >= 0:
             is_at_a_start = not (self._length or self._bom.start or self._bom.decided)
             if is_at_a_start and (size := self._cross_lines(data, at)):
-                crossed, at = data[at : at + size], at + size
+                crossed = data[at : at + size]
+                at = at + size
                 self._offset += size
                 self._sent_from = self._count_sent(crossed)
                 yield Forward(crossed)
@@ -70,12 +77,14 @@ class Lines(Reader):
             yield from self._take(data[at:stop], data[stop : end + 1])
             at = end + 1
         if data.endswith(b"\r"):
-            data, self._return = data[:-1], b"\r"
+            data = data[:-1]
+            self._return = b"\r"
         yield from self._take(data[at:], None)
 
     def _cross_lines(self, data: bytes, at: int) -> int:
         """Take the whole lines that need nothing done, all at once. Returns their bytes."""
-        if (cross := self._plan.lines) is None:
+        cross = self._plan.lines
+        if cross is None:
             gap = _EMPTY_LINES.match(data, at)
             self._line += gap[0].count(b"\n") if gap else 0
             return gap.end() - at if gap else 0
@@ -83,8 +92,10 @@ class Lines(Reader):
         size, lines, records, values, longest = cross(
             self._tally, self._peaks, self._plan.root, data, at, self._max_line, room
         )
-        self._line, self._records = self._line + lines, self._records + records
-        self._values, self._longest = self._values + values, max(self._longest, longest)
+        self._line += lines
+        self._records += records
+        self._values += values
+        self._longest = max(self._longest, longest)
         return size
 
     def finish(self) -> Iterator[Step]:
@@ -132,7 +143,8 @@ class Lines(Reader):
         space = b""
         if self._document is None:
             text = data.lstrip(b" \t\r")
-            space, data = data[: len(data) - len(text)], text
+            space = data[: len(data) - len(text)]
+            data = text
             self._lead += len(space)
             if not data:
                 yield Forward(bom + space)
@@ -172,11 +184,13 @@ class Lines(Reader):
             self._values += tally[VALUES]
             self._longest = max(self._longest, self._length)
             for slot in self._restarting:
-                self._peaks[slot], tally[slot] = max(self._peaks[slot], tally[slot]), 0
+                self._peaks[slot] = max(self._peaks[slot], tally[slot])
+                tally[slot] = 0
         elif not self._length:
             line_end = self._bom.found + line_end
         self._line += 1
-        self._offset, self._sent_from = self._offset + size, self._sent_to
+        self._offset += size
+        self._sent_from = self._sent_to
         self._findings.watched = 0
         self._start_line()
         yield Forward(line_end)

@@ -82,10 +82,14 @@ class Rpc(Reader):
         return json_cost(0, self._tally)
 
     def replay(self, data: bytes) -> Iterator[Step]:
-        marks, base, at = self._envelope.marks, self._checked, 0
+        marks = self._envelope.marks
+        base = self._checked
+        at = 0
         while marks and (cut := marks[0].offset - base) < len(data):
             yield from self._document.feed(data[at:cut])
-            self._checked, at, mark = base + cut, cut, marks[0]
+            self._checked = base + cut
+            at = cut
+            mark = marks[0]
             if mark.refusal is not None:
                 raise LimitExceeded(mark.refusal)
             if not self._can_choose(mark.call):
@@ -115,7 +119,8 @@ def _root_for(roots: dict[str | None, int], method: str | None, name: str | None
 
 
 def glance_at_call(mcp: bool, plan: Plan, body: bytes) -> Verdict | None:
-    if (call := plain_call(body, mcp)) is None:
+    call = plain_call(body, mcp)
+    if call is None:
         return None
     caller, method, name, offset = call
     root = _root_for(plan.json.roots, method, name, mcp) if offset else FREE

@@ -16,7 +16,9 @@ from limits_middleware.scan.plan import Format
 from limits_middleware.scan.problems import malformed, over, unreadable_encoding
 from limits_middleware.scan.steps import PAUSE, Step
 
-_CRLF, _BLANK_LINE, _DASHES = b"\r\n", b"\r\n\r\n", b"--"
+_CRLF = b"\r\n"
+_BLANK_LINE = b"\r\n\r\n"
+_DASHES = b"--"
 _HEADER_FRAME = len(b"\r\n: \r\n\r\n")  # what max_part_header_bytes doesn't count
 
 
@@ -39,7 +41,8 @@ class Multipart(FormReader):
         super().start()
         if self.headers.media_type != MULTIPART and self.plan.format.strict:
             raise unreadable_encoding(f"This form must be sent as {MULTIPART.decode()}.")
-        if (boundary := read_boundary(self.headers.types[0])) is None:
+        boundary = read_boundary(self.headers.types[0])
+        if boundary is None:
             raise malformed("The form's Content-Type has no usable boundary.")
         if not boundary.is_clear:
             self.doubt("The form's Content-Type must give its boundary once, and plainly.")
@@ -47,7 +50,8 @@ class Multipart(FormReader):
         self._rival = boundary.rival and _DASHES + boundary.rival + _CRLF
 
     def read(self, data: bytes) -> Iterator[Step]:
-        text, at = self._tail + data, 0
+        text = self._tail + data
+        at = 0
         while (found := text.find(self._delimiter, at)) >= 0:
             ends_line = text.endswith(_CRLF, at, found)
             self._take(text, at, found - len(_CRLF) if ends_line else found)
@@ -56,7 +60,8 @@ class Multipart(FormReader):
             yield PAUSE
         end = max(at, len(text) - len(self._delimiter) - len(_CRLF))
         self._take(text, at, end)
-        self._tail, self._offset = text[end:], self._offset + end
+        self._tail = text[end:]
+        self._offset += end
 
     def finish(self) -> Iterator[Step]:
         self._take(self._tail, 0, len(self._tail))
@@ -71,7 +76,8 @@ class Multipart(FormReader):
             self.begin_part()
         if self._place is _Place.VALUE:
             self.fields.end()
-        self._place, self._block = _Place.HEADERS, b""
+        self._place = _Place.HEADERS
+        self._block = b""
 
     def _take(self, text: bytes, start: int, end: int) -> None:
         """Take ``text[start:end]``, in which no delimiter starts."""
@@ -97,7 +103,8 @@ class Multipart(FormReader):
 
     def _take_headers(self, data: bytes) -> bytes:
         """Read what follows a delimiter, up to the blank line. Returns what comes after that."""
-        had, block = len(self._block), self._block + data
+        had = len(self._block)
+        block = self._block + data
         if len(block) < len(_DASHES):
             self._block = block
             return b""
@@ -135,7 +142,9 @@ class Multipart(FormReader):
             chars_are_bytes=self.has_other_charset or part.has_other_charset,
             is_file=part.is_file and not part.is_base64,
         )
-        self._place, self._block, self._is_file = _Place.VALUE, b"", part.is_file
+        self._place = _Place.VALUE
+        self._block = b""
+        self._is_file = part.is_file
 
 
 FORMAT = Format(Multipart, FAMILIES, "fields", media_type=MULTIPART, transcodes=False, flat=True)

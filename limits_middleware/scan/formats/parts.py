@@ -24,10 +24,13 @@ class FormReader(Reader):
     """Under a lenient format: parsers could disagree on this body, so it may be no form at all."""
 
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
-        self.plan, self.headers, self.parts = plan, headers, 0
+        self.plan = plan
+        self.headers = headers
+        self.parts = 0
         self.fields = FormFields(plan.form, findings, lambda name: pointer_to([name]))
         self.has_other_charset = bool(charsets_in(headers.types) - {"utf_8"})
-        self._findings, self._max_parts = findings, Cap("max_parts", plan.settings.max_parts)
+        self._findings = findings
+        self._max_parts = Cap("max_parts", plan.settings.max_parts)
         self._started = False
 
     def start(self) -> None:

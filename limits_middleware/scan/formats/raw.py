@@ -13,7 +13,8 @@ class Raw(Reader):
     _watcher: Watcher | None = None
 
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
-        if (media := plan.json.nodes[plan.root].media) is not None:
+        media = plan.json.nodes[plan.root].media
+        if media is not None:
             tally = findings.new_tally(plan.json)
             self._watcher = Watcher(media, plan.json, tally, findings, lambda: "", is_text=False)
 

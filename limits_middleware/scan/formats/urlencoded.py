@@ -68,13 +68,18 @@ class Urlencoded(FormReader):
                 if end < 0:
                     return
                 self.fields.end()
-                self._name, self._in_value, at = None, False, end
+                self._name = None
+                self._in_value = False
+                at = end
                 yield PAUSE
             elif self._name is None:
-                if (start := _FIELD_START.search(text, at)) is None:
+                start = _FIELD_START.search(text, at)
+                if start is None:
                     return
                 self.begin_part()
-                self._name, self._name_size, at = b"", 0, start.start()
+                self._name = b""
+                self._name_size = 0
+                at = start.start()
             else:
                 mark = _NAME_END.search(text, at)
                 more = text[at : mark.start() if mark else None]
@@ -86,7 +91,8 @@ class Urlencoded(FormReader):
                 if mark is None:
                     return
                 self.fields.name(unquote(self._name), chars_are_bytes=self.has_other_charset)
-                self._in_value, at = True, mark.end() if mark[0] == b"=" else mark.start()
+                self._in_value = True
+                at = mark.end() if mark[0] == b"=" else mark.start()
 
 
 FORMAT = Format(Urlencoded, FAMILIES, "fields", media_type=URLENCODED, transcodes=False, flat=True)

@@ -20,7 +20,8 @@ _STANDARD = (string.ascii_letters + string.digits + "+/").encode()
 _NOT_STANDARD = bytes(set(range(256)) - set(_STANDARD))
 _NOT_BASE64 = _NOT_STANDARD.translate(None, b"-_")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_FIRST_SLICE, _LARGEST_SLICE = 512, 32 * 1024
+_FIRST_SLICE = 512
+_LARGEST_SLICE = 32 * 1024
 _HEAD_CHARS = 44  # enough for HEAD_BYTES
 
 
@@ -30,7 +31,8 @@ def is_link(start: bytes) -> bool:
 
 def prefix_of(start: bytes) -> tuple[int, bool]:
     """The length of a ``data:`` prefix, and whether what follows is base64."""
-    if found := _DATA_URL.match(start[:PREFIX_BYTES]):
+    found = _DATA_URL.match(start[:PREFIX_BYTES])
+    if found:
         # Prose can start with "Data: May 5, ...". What follows is read as base64, to be safe.
         escaped = unquote_to_bytes(start[found.end() :][: 3 * HEAD_BYTES])
         is_prose = not _A_MEDIA_TYPE.fullmatch(found[0]) and kind_of(escaped) is None
@@ -73,10 +75,12 @@ class Decoding:
 
     def feed(self, text: bytes, *, final: bool = False) -> None:
         # Slices have fixed lengths, so that what is read doesn't depend on the body's chunking.
-        text, at = self._pending + text, 0
+        text = self._pending + text
+        at = 0
         while len(text) - at >= self._slice and not self.done:
             self._decode(text[at : at + self._slice], final=False)
-            at, self._slice = at + self._slice, min(2 * self._slice, _LARGEST_SLICE)
+            at = at + self._slice
+            self._slice = min(2 * self._slice, _LARGEST_SLICE)
         self._pending = b"" if self.done else text[at:]
         if final and not self.done:
             self._decode(self._pending, final=True)

@@ -10,13 +10,15 @@ from limits_middleware.scan.images.kinds import kind_of
 from limits_middleware.scan.images.walks import Report, Unclear, Walk
 
 _IPTC_LONG_LENGTH = 0x80
-_MOST_ICONS, _ICON_START = 255, 16
+_MOST_ICONS = 255
+_ICON_START = 16
 _IN_AN_ICON = re.compile(
     rb"\x89PNG|(?:\x0c\0\0\0.{6}|[\x28\x34\x38\x40\x6c\x7c]\0\0\0.{10})[\x01\x04\x08\x10\x18\x20]\0",
     re.DOTALL,
 )
 _LONGEST_TEXT_HEADER = 512  # bytes
-_NUMBER, _LONGEST_NUMBER = b"+0123456789_", 10
+_NUMBER = b"+0123456789_"
+_LONGEST_NUMBER = 10
 
 
 def iptc(report: Report) -> Walk:
@@ -53,8 +55,10 @@ def icon(report: Report) -> Walk:
     places = sorted({place for (place,) in struct.iter_unpack("<12xI", seen[6:])})
     start = 0  # of what has been seen
     for place in places:
-        if (gap := place - start - len(seen)) > 0:
-            seen, start = (yield gap, _ICON_START), place
+        gap = place - start - len(seen)
+        if gap > 0:
+            seen = yield gap, _ICON_START
+            start = place
         elif (missing := gap + _ICON_START) > 0:
             seen += yield 0, missing
         if _IN_AN_ICON.match(seen, place - start):
@@ -63,14 +67,18 @@ def icon(report: Report) -> Walk:
 
 def netpbm(report: Report) -> Walk:
     """A real one goes on with two numbers, among white space and comments."""
-    digits, has_width, skip = 0, False, 2
+    digits = 0
+    has_width = False
+    skip = 2
     while digits <= _LONGEST_NUMBER:
-        byte, skip = (yield skip, 1), 0
+        byte = yield skip, 1
+        skip = 0
         if byte == b"#":
             while (yield 0, 1) not in b"\r\n":
                 pass
         elif byte.isspace():
-            digits, has_width = 0, has_width or digits > 0
+            has_width = has_width or digits > 0
+            digits = 0
         elif byte not in _NUMBER:
             return
         elif has_width:

@@ -5,12 +5,13 @@ from limits_middleware.scan.images.lookalikes import LOOKALIKES
 from limits_middleware.scan.images.walks import WALKS, Report, Unclear, Walk
 from limits_middleware.scan.verdict import Findings
 
-# Steps that cover few bytes are dear for their size. A real image takes a few dozen, and a GIF
+# Steps that cover few bytes cost much for their size. A real image takes a few dozen, and a GIF
 # about six for each frame.
 _SHORT_STEP = 128  # bytes
 _MAX_SHORT_STEPS = 100_000  # for all the images of a request
 # A walk can't pause, so its steps must also be spread out: it earns them as it goes.
-_MOST_SAVED_STEPS, _BYTES_PER_STEP = 6000, 4
+_MOST_SAVED_STEPS = 6000
+_BYTES_PER_STEP = 4
 _WALKS = WALKS | LOOKALIKES
 
 
@@ -25,19 +26,23 @@ class Probe:
     _saved_steps: float = _MOST_SAVED_STEPS
 
     def __init__(self, findings: Findings, report: Report) -> None:
-        self._findings, self._report = findings, report
+        self._findings = findings
+        self._report = report
 
     def feed(self, data: bytes, *, final: bool = False) -> None:
-        data, at = self._pending + data, 0
+        data = self._pending + data
+        at = 0
         if self._walk is None and not self.done:
             if len(data) < HEAD_BYTES and not final:
                 self._pending = data
                 return
             self._start(data[:HEAD_BYTES])
         while self._walk is not None and not self.done:
-            if (end := at + self._skip + self._read) > len(data):
+            end = at + self._skip + self._read
+            if end > len(data):
                 skipped = min(self._skip, len(data) - at)
-                self._skip, self._pending = self._skip - skipped, data[at + skipped :]
+                self._skip = self._skip - skipped
+                self._pending = data[at + skipped :]
                 return
             self._step(self._walk, data[end - self._read : end])
             at = end

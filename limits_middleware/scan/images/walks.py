@@ -15,13 +15,21 @@ import imagesize
 Walk: TypeAlias = Generator[tuple[int, int], bytes, None]
 Report: TypeAlias = Callable[[int, int], None]
 
-_PNG_SIGNATURE, _PNG_CHECKSUM = b"\x89PNG\r\n\x1a\n", 4
-_JPEG_MARK, _JPEG_SCAN, _JPEG_FIRST_MARKER = 0xFF, 0xDA, 0xC0
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_CHECKSUM = 4
+_JPEG_MARK = 0xFF
+_JPEG_SCAN = 0xDA
+_JPEG_FIRST_MARKER = 0xC0
 _JPEG_FRAMES = {*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xC8, 0xCC}
 _JPEG_WITHOUT_LENGTH = {0x00, 0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)}
-_GIF_HAS_PALETTE, _GIF_PALETTE_BITS, _GIF_COMMENT = 0x80, 0x07, 0xFE
-_BMP_OLDEST, _BMP_WRAPPING = 12, (4, 5)  # a header's size; JPEG and PNG as compressions
-_TIFF_SIDES, _TIFF_NUMBERS = (256, 257, 322, 323), {3: "H", 4: "I", 16: "Q"}
+_GIF_HAS_PALETTE = 0x80
+_GIF_PALETTE_BITS = 0x07
+_GIF_COMMENT = 0xFE
+# a header's size; JPEG and PNG as compressions
+_BMP_OLDEST = 12
+_BMP_WRAPPING = (4, 5)
+_TIFF_SIDES = (256, 257, 322, 323)
+_TIFF_NUMBERS = {3: "H", 4: "I", 16: "Q"}
 _HEIF_CONTAINERS = {b"meta": 4, b"iprp": 0, b"ipco": 0, b"moov": 0, b"trak": 0}  # and their prefix
 _HEIF_TRACK_SIZE_AT = (72, 84)  # after the version and flags, in versions 0 and 1
 
@@ -49,7 +57,8 @@ def png(report: Report) -> Walk:
 def jpeg(report: Report) -> Walk:
     skip = 2
     while True:
-        [byte], skip = (yield skip, 1), 0
+        [byte] = yield skip, 1
+        skip = 0
         if byte != _JPEG_MARK:
             continue
         while byte == _JPEG_MARK:
@@ -71,13 +80,16 @@ def gif(report: Report) -> Walk:
         return 3 << ((flags & _GIF_PALETTE_BITS) + 1) if flags & _GIF_HAS_PALETTE else 0
 
     head = yield 0, 13
-    (width, height), skip = struct.unpack_from("<HH", head, 6), palette(head[10])
+    (width, height) = struct.unpack_from("<HH", head, 6)
+    skip = palette(head[10])
     report(width, height)
     while (block := (yield skip, 1)) != b";":
         skip = length = 0
         if block == b",":
             left, top, wide, high, flags = struct.unpack("<4HB", (yield 0, 9))
-            report(width := max(width, left + wide), height := max(height, top + high))
+            width = max(width, left + wide)
+            height = max(height, top + high)
+            report(width, height)
             [length] = yield palette(flags) + 1, 1
         elif block == b"!":
             label, length = yield 0, 2
@@ -134,7 +146,8 @@ def bmp(report: Report) -> Walk:
 def tiff(report: Report) -> Walk:
     """The largest of its pages and tiles counts. ``imagesize`` would read only the first page."""
     head = yield 0, 4
-    order, is_big = "<" if head[0] == ord("I") else ">", head[2] == ord("+")
+    order = "<" if head[0] == ord("I") else ">"
+    is_big = head[2] == ord("+")
     offset, count = (struct.Struct(order + kind) for kind in ("QQ" if is_big else "IH"))
     entry = struct.Struct(order + ("HHQ8s" if is_big else "HHI4s"))
     at = 2 * offset.size

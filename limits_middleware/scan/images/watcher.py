@@ -34,8 +34,12 @@ class Watcher:
         *,
         is_text: bool,
     ) -> None:
-        self._media, self._caps, self._tally = media, table.caps, tally
-        self._findings, self._pointer, self._is_text = findings, pointer, is_text
+        self._media = media
+        self._caps = table.caps
+        self._tally = tally
+        self._findings = findings
+        self._pointer = pointer
+        self._is_text = is_text
         # The start of a text is kept until we know where its base64 begins.
         self._start: bytes | None = b"" if is_text else None
         self._reader: Probe | base64_text.Decoding | None = None
@@ -46,7 +50,8 @@ class Watcher:
     def _begin_image(self, *, as_text: bool) -> None:
         probe = Probe(self._findings, self._found_size)
         self._reader = base64_text.Decoding(probe) if as_text else probe
-        self._has_size, self._pixels = False, 0
+        self._has_size = False
+        self._pixels = 0
 
     def feed(self, data: bytes, *, final: bool = False) -> None:
         if self.done:
@@ -81,13 +86,17 @@ class Watcher:
         return text[length:]
 
     def _measure(self, data: bytes, *, final: bool) -> None:
-        slot, is_over = self._media.decoded_cap, False
+        slot = self._media.decoded_cap
+        is_over = False
         if slot:
             most = self._caps[slot].amount
             if self._is_text:  # four characters make three bytes
-                data, most = base64_text.without_filler(data), (4 * most + 3) // 3
-            room, self._size = most - self._size, self._size + len(data)
-            data, is_over = data[:room], len(data) > room
+                data = base64_text.without_filler(data)
+                most = (4 * most + 3) // 3
+            room = most - self._size
+            self._size = self._size + len(data)
+            is_over = len(data) > room
+            data = data[:room]
             decoded = self._size * 3 // 4 if self._is_text else self._size
             self._tally[slot] = max(self._tally[slot], decoded)
         *ended, rest = data.split(b",") if self._has_frames else [data]
@@ -101,7 +110,8 @@ class Watcher:
         self.done = self._reader is None and not (slot or self._has_frames)
 
     def _read(self, data: bytes, *, final: bool) -> None:
-        if (reader := self._reader) is not None:
+        reader = self._reader
+        if reader is not None:
             reader.feed(data, final=final)
             if reader.done or final:
                 self._reader = None
@@ -109,9 +119,11 @@ class Watcher:
                     raise Unclear
 
     def _found_size(self, width: int, height: int) -> None:
-        self._has_size, more = True, max(width * height - self._pixels, 0)
+        self._has_size = True
+        more = max(width * height - self._pixels, 0)
         self._pixels += more
-        if slot := self._media.pixels_cap:  # first, since it says better what is wrong
+        slot = self._media.pixels_cap
+        if slot:  # first, since it says better what is wrong
             self._count(slot, self._pixels)
         for slot in self._media.pixel_totals:
             self._count(slot, self._tally[slot] + more)

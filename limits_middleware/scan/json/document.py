@@ -39,7 +39,9 @@ class Document:
         self.scanner = plan.new_scanner(tally, root)
         self.locate: Callable[[Path], Path] = tuple
         self.is_fixed: Callable[[Any], bool] = lambda number: False
-        self._plan, self._findings, self._tally = plan, findings, tally
+        self._plan = plan
+        self._findings = findings
+        self._tally = tally
         self._bom = BomSkipper(decided=not bom)
         # The backlog is what has been scanned but not passed on: the chunk, and before it
         # the start of a value that may yet be clamped. Offsets are those of the document.
@@ -58,7 +60,8 @@ class Document:
             if self._bom.found:
                 yield Forward(self._bom.found)
         if self._defaults is not None:
-            self._last_before, self._last = self._last, data.rstrip()[-1:] or self._last
+            self._last_before = self._last
+            self._last = data.rstrip()[-1:] or self._last
         event = self.scanner.feed(data)
         if event is None and self._clampable_at is None and self._watcher is None:
             self._passed = self._backlog_at = self._passed + len(data)
@@ -67,14 +70,17 @@ class Document:
             yield from self._scan(data, event)
 
     def finish(self) -> Iterator[Step]:
-        if rest := self._bom.skip(b"", final=True):
+        rest = self._bom.skip(b"", final=True)
+        if rest:
             yield from self.feed(rest)
-        if (event := self.scanner.finish()) is not None:
+        event = self.scanner.finish()
+        if event is not None:
             yield from self._scan(b"", event)
 
     def _scan(self, data: bytes, event: Event | None) -> Iterator[Step]:
         self._backlog += data
-        end, events = self._backlog_at + len(self._backlog), 0
+        end = self._backlog_at + len(self._backlog)
+        events = 0
         while event is not None:
             kind, offset, index = event
             if self._watcher is not None:
@@ -83,15 +89,18 @@ class Document:
                     self._watcher, offset - 1 if kind == CLOSE else offset, kind == CLOSE
                 )
             self._handle(kind, offset, index, end)
-            if (events := events + 1) % EVENTS_PER_STEP == 0:
+            events = events + 1
+            if events % EVENTS_PER_STEP == 0:
                 yield PAUSE
             event = self.scanner.resume()
         if self._watcher is not None:
             yield from self._watch(self._watcher, end, final=False)
             self._watcher = None if self._watcher.done else self._watcher
         self._pass_on(end if self._clampable_at is None else self._clampable_at)
-        self._backlog, self._backlog_at = self._span(self._passed, end), self._passed
-        out, self._out = self._out, []
+        self._backlog = self._span(self._passed, end)
+        self._backlog_at = self._passed
+        out = self._out
+        self._out = []
         yield Forward(b"".join(out))
 
     def _handle(self, kind: int, offset: int, index: int, end: int) -> None:
@@ -108,17 +117,17 @@ class Document:
                 watcher = Watcher(
                     media, self._plan.json, self._tally, self._findings, pointer, is_text=True
                 )
-                self._watcher, self._watched_to = _FileInString(watcher), offset + 1
+                self._watcher = _FileInString(watcher)
+                self._watched_to = offset + 1
             elif nodes[index].names_lane:
                 if first == QUOTE:
-                    self._watcher, self._watched_to = _LaneInString(self._findings), offset + 1
+                    self._watcher = _LaneInString(self._findings)
+                    self._watched_to = offset + 1
             elif not nodes[index].may_embed_json:
                 self._clampable_at = None if first in b"[{" or media else offset
             elif first == QUOTE:
-                self._watcher, self._watched_to = (
-                    _JsonInString(self, index, nodes[index]),
-                    offset + 1,
-                )
+                self._watcher = _JsonInString(self, index, nodes[index])
+                self._watched_to = offset + 1
         elif kind == CLOSE:
             if self._clampable_at is not None:
                 self._clamp(nodes[index], self._clampable_at, offset)
@@ -135,7 +144,8 @@ class Document:
             raise wrong_shape(self.pointer(), nodes[index].described)
 
     def _watch(self, watcher: "_StringWatcher", end: int, final: bool) -> Iterable[Step]:
-        start, self._watched_to = self._watched_to, max(end, self._watched_to)
+        start = self._watched_to
+        self._watched_to = max(end, self._watched_to)
         return watcher.feed(self._span(start, self._watched_to), final=final)
 
     def _clamp(self, node: Node, start: int, end: int) -> None:
@@ -168,8 +178,10 @@ class Document:
         is_empty = (self._backlog[at : at + 1] if at >= 0 else self._last_before) == b"{"
         self._pass_on(end)
         for index, default in enumerate(defaults):
-            key, place = default.keys[0], (*path, default.keys[0])
-            node, pointer = Node(clamp_max=default.amount), pointer_to(self.locate(place))
+            key = default.keys[0]
+            place = (*path, default.keys[0])
+            node = Node(clamp_max=default.amount)
+            pointer = pointer_to(self.locate(place))
             if self.is_fixed(math.nan):
                 raise cannot_clamp(pointer, node)
             name = json.dumps(key.decode("utf-8", "surrogatepass")).encode()
@@ -204,11 +216,9 @@ class _JsonInString:
     done = False
 
     def __init__(self, outer: Document, index: int, node: Node) -> None:
-        self._new_inner, self._node, self._unescaper = (
-            partial(outer.inner, index),
-            node,
-            Unescaper(),
-        )
+        self._new_inner = partial(outer.inner, index)
+        self._node = node
+        self._unescaper = Unescaper()
         self._path = outer.locate(outer.scanner.path())
 
     def feed(self, written: bytes, *, final: bool) -> Iterator[Step]:
@@ -232,7 +242,8 @@ class _JsonInString:
 
 class _FileInString:
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._unescaper = watcher, Unescaper()
+        self._watcher = watcher
+        self._unescaper = Unescaper()
 
     @property
     def done(self) -> bool:

@@ -79,8 +79,11 @@ class Envelope:
         self.call = Call()
         self.id: str | int | float | None = None
         self.batch = self.stopped = False
-        self._mcp, self._arguments = mcp, _ARGUMENTS if mcp else _PARAMS
-        self._max_batch, self._calls, self._repeats = max_batch, 0, 0
+        self._mcp = mcp
+        self._arguments = _ARGUMENTS if mcp else _PARAMS
+        self._max_batch = max_batch
+        self._calls = 0
+        self._repeats = 0
         self._scanner = prepared.new_scanner(table.new_tally(), _ROOT)
         self._bom = BomSkipper()
         self._room = max(
@@ -116,7 +119,8 @@ class Envelope:
         if self.stopped:
             return
         data = self._bom.skip(data)
-        event, events = self._scanner.feed(data), 0
+        event = self._scanner.feed(data)
+        events = 0
         while event is not None:
             kind, offset, node = event
             if kind == OPEN:
@@ -126,7 +130,8 @@ class Envelope:
             if self.stopped or kind > CLOSE:
                 self.stopped = True
                 return
-            if (events := events + 1) % EVENTS_PER_STEP == 0:
+            events = events + 1
+            if events % EVENTS_PER_STEP == 0:
                 yield PAUSE
             event = self._scanner.resume()
         self._collect(data, self._base + len(data))
@@ -136,7 +141,8 @@ class Envelope:
     def _open(self, node: int, offset: int, data: bytes) -> None:
         position = offset + len(self._bom.found)
         if node == _MEMBER:
-            self.call, self._calls = Call(), self._calls + 1
+            self.call = Call()
+            self._calls += 1
             if self._calls > self._max_batch:
                 refusal = past("max_batch", self._max_batch, subject="The batch")
                 self.marks.append(Mark(position, self.call, refusal))
@@ -148,14 +154,16 @@ class Envelope:
         elif node == self._arguments:
             self.marks.append(Mark(position, self.call))
         elif node in (_ID, _METHOD, _NAME):
-            self._value_at, self._value = offset, b""
+            self._value_at = offset
+            self._value = b""
         self.call.seen.add(node)
 
     def _is_refused_again(self, node: int, position: int) -> bool:
         """Parsers differ on which of two keys counts. Only the id may repeat, and not endlessly."""
         self._repeats += 1
         self.stopped = self._repeats > _MAX_REPEATS
-        if refused := node != _ID or self.stopped:
+        refused = node != _ID or self.stopped
+        if refused:
             error = malformed(f'The message has more than one "{_KEYS[node]}".', position)
             self.marks.append(Mark(position, self.call, error.refusal))
         return refused
@@ -165,7 +173,8 @@ class Envelope:
             self.call.closed = self.call.closed or node in (_ROOT, _MEMBER)
             return
         self._collect(data, offset)
-        written, self._value_at = self._value, -1
+        written = self._value
+        self._value_at = -1
         if node == _ID:
             self.id = _usable_id(written)
             return
@@ -190,7 +199,9 @@ def plain_call(body: bytes, mcp: bool) -> tuple[Caller, str, str | None, int] | 
     table, prepared = _program(mcp, 0)
     if body[0] != _BRACE or not (spans := prepared.spans(table.new_tally(), _ROOT, body, 0)):
         return None
-    texts, offset, arguments = _NO_TEXTS[:], 0, _ARGUMENTS if mcp else _PARAMS
+    texts = _NO_TEXTS[:]
+    offset = 0
+    arguments = _ARGUMENTS if mcp else _PARAMS
     for at in range(3, len(spans), 3):  # the first is the root
         if texts[node := spans[at]]:
             return None
@@ -198,7 +209,8 @@ def plain_call(body: bytes, mcp: bool) -> tuple[Caller, str, str | None, int] | 
         if node == arguments:
             offset = spans[at + 1]
     written = b" ".join((texts[_METHOD], texts[_NAME], texts[_ID]))
-    if not (found := _PLAIN_CALL.fullmatch(written.decode("latin-1"))):
+    found = _PLAIN_CALL.fullmatch(written.decode("latin-1"))
+    if not found:
         return None
     method, name, number, text = found.groups()
     id = int(number) if number else text

@@ -35,7 +35,9 @@ class Program:
     """A table, prepared for scanning."""
 
     def __init__(self, table: Table) -> None:
-        self.nodes, self.maxima, self.key_room = table.nodes, table.maxima, table.key_room
+        self.nodes = table.nodes
+        self.maxima = table.maxima
+        self.key_room = table.key_room
         self.blank_tally = table.new_tally()
         self.plain_key = min(self.key_room, self.maxima[KEY])
         # For each node, the kinds of value that need nothing done where they start or end,
@@ -83,7 +85,9 @@ class ExactSteps:
     )  # fmt: skip
 
     def __init__(self, program: Program, tally: "array[int]", node: int) -> None:
-        self._program, self._tally, self._node = program, tally, node
+        self._program = program
+        self._tally = tally
+        self._node = node
         self._frames = [_AROUND_THE_ROOT]
         # The chunk, its offset in the document, and views of it: ``_plain`` is 0 at each byte
         # that is a control, a backslash or not ASCII.
@@ -92,7 +96,9 @@ class ExactSteps:
         self._masked: bytes | None = None
         self._spaces: bytes | None = None
         # The token that is being read.
-        self._word, self._key, self._carry = "", b"", b""
+        self._word = ""
+        self._key = b""
+        self._carry = b""
         self._bytes = self._chars = 0
         self._after_high = False
         self._dropped = 0  # what compact JSON would leave out so far
@@ -108,8 +114,12 @@ class ExactSteps:
 
     def _open(self, index: int, kind: int, at: int, edge: int) -> int:
         """Check a value's first byte, and return the state to read the rest in."""
-        nodes, maxima, tally = self._program.nodes, self._program.maxima, self._tally
-        node, frame, depth = nodes[index], self._frames[-1], len(self._frames) - 1
+        nodes = self._program.nodes
+        maxima = self._program.maxima
+        tally = self._tally
+        node = nodes[index]
+        frame = self._frames[-1]
+        depth = len(self._frames) - 1
         if node.counts and self._data[at] != _NULL_START:
             for slot in node.counts:
                 tally[slot] += 1
@@ -123,7 +133,8 @@ class ExactSteps:
         if frame.count > frame.room:
             raise Stop(OVER, at, nodes[frame.node].items_cap, depth - 1)
         if node.json_cap:
-            start, outer = self._base + at - self._dropped, self._meters[-1]
+            start = self._base + at - self._dropped
+            outer = self._meters[-1]
             own = _Meter(start + maxima[node.json_cap], node.json_cap, depth, start)
             self._meters.append(own if own.stop <= outer.stop else outer._replace(start=start))
             edge = self._edge()
@@ -135,7 +146,10 @@ class ExactSteps:
                 tally[DEPTH] = depth + 1
             self._frames.append(Frame(index, CLOSERS[kind], maxima[node.items_cap], 0, b""))
             return FIRST_ITEM if kind == ARRAY else FIRST_KEY
-        self._word, self._bytes, self._chars, self._after_high = "", 0, 0, False
+        self._word = ""
+        self._bytes = 0
+        self._chars = 0
+        self._after_high = False
         return IN_STRING if kind == STRING else IN_WORD
 
     def _close(self, index: int, at: int) -> None:
@@ -157,7 +171,8 @@ class ExactSteps:
             self._tally[slot] = measure
 
     def _read_word(self, start: int, state: int) -> tuple[int, bool]:
-        edge, data = self._edge(), self._data
+        edge = self._edge()
+        data = self._data
         for at in range(start, len(data)):
             word = STEPS[self._word].get(data[at])
             if word is None:
@@ -166,7 +181,8 @@ class ExactSteps:
                 if self._word in NUMERIC:
                     self._peak(NUMBER, self._chars)
                 return at, True
-            self._word, self._chars = word, self._chars + 1
+            self._word = word
+            self._chars += 1
             if word in NUMERIC and self._chars > self._program.maxima[NUMBER]:
                 raise Stop(OVER, at, NUMBER, len(self._frames) - 1)
             if at >= edge:
@@ -182,11 +198,13 @@ class ExactSteps:
             # Take as much at once as is fine, narrowing down on the unit that isn't.
             after = text.whole_units(masked, at, min(at + span, stop))
             if after == at:
-                after, span = text.unit_end(masked, at), 0
+                after = text.unit_end(masked, at)
+                span = 0
                 if after > len(masked):
                     self._carry = self._data[at:]
                     return len(masked), False
-            if (problem := self._take(masked, at, after, state)) is None:
+            problem = self._take(masked, at, after, state)
+            if problem is None:
                 at = after
             elif span:
                 span //= 16
@@ -205,9 +223,13 @@ class ExactSteps:
 
     def _take(self, masked: bytes, at: int, after: int, state: int) -> Stop | None:
         """Count these units, or count nothing and say what is wrong with them."""
-        tally, maxima, depth = self._tally, self._program.maxima, len(self._frames) - 1
+        tally = self._tally
+        maxima = self._program.maxima
+        depth = len(self._frames) - 1
         size = chars = compact = after - at
-        encoded, width, joined = None, 0, False
+        encoded = None
+        width = 0
+        joined = False
         if self._plain.find(0, at, after) >= 0:
             try:
                 decoded = text.unescape(self._data[at:after])
@@ -215,7 +237,8 @@ class ExactSteps:
                 return Stop(MALFORMED, at, 0, 0)
             encoded = decoded.encode("utf-8", "surrogatepass")
             joined = self._after_high and text.LOW_SURROGATE.match(masked, at) is not None
-            size, chars = len(encoded) - 2 * joined, len(decoded) - joined
+            size = len(encoded) - 2 * joined
+            chars = len(decoded) - joined
             width = 4 if joined else text.width(decoded, encoded)
             compact = size + (text.escape_overhead(encoded) if size != after - at else 0)
         node = self._program.nodes[self._node]
@@ -245,7 +268,8 @@ class ExactSteps:
         return None
 
     def _keep_key(self, more: bytes, joined: bool) -> None:
-        key, room = self._key, self._program.key_room
+        key = self._key
+        room = self._program.key_room
         if len(key) < room:
             if joined:
                 key, more = key[:-3], text.join_pair(key[-3:] + more[:3]) + more[3:]

@@ -64,15 +64,20 @@ class Scanner(ExactSteps):
 
     def __init__(self, program: Program, tally: "array[int]", node: int) -> None:
         ExactSteps.__init__(self, program, tally, node)
-        self._state, self._at, self._depth, self._final = VALUE, 0, 0, False
+        self._state = VALUE
+        self._at = 0
+        self._depth = 0
+        self._final = False
         self._last: Event | None = None
 
     def feed(self, data: bytes) -> Event | None:
         """Scan up to the first event, or (None) to the end of ``data``."""
         if self._carry:
             self._base -= len(self._carry)
-            data, self._carry = self._carry + data, b""
-        self._data, self._plain = data, data.translate(_MARK_PLAIN)
+            data = self._carry + data
+            self._carry = b""
+        self._data = data
+        self._plain = data.translate(_MARK_PLAIN)
         return self.resume()
 
     def finish(self) -> Event | None:
@@ -97,7 +102,8 @@ class Scanner(ExactSteps):
                 self._last = event
             return event
         # Let the chunk go: the next one may be long in coming.
-        self._base, self._at = self._base + len(self._data), 0
+        self._base = self._base + len(self._data)
+        self._at = 0
         self._data = self._plain = b""
         self._masked = self._spaces = None
         return None
@@ -115,11 +121,23 @@ class Scanner(ExactSteps):
     def _run(self) -> None:
         # One long loop, because a call for each token would double the time. Its parts come
         # in the order of a member (key, value, what follows), so that one pass takes all three.
-        program, tally, frames, data = self._program, self._tally, self._frames, self._data
-        nodes, maxima, quiet = program.nodes, program.maxima, program.quiet
-        at, end, frame, state, index = self._at, len(data), frames[-1], self._state, self._node
-        find, plain = data.find, self._plain
-        values, max_values, longest_key = tally[VALUES], maxima[VALUES], tally[KEY]
+        program = self._program
+        tally = self._tally
+        frames = self._frames
+        data = self._data
+        nodes = program.nodes
+        maxima = program.maxima
+        quiet = program.quiet
+        at = self._at
+        end = len(data)
+        frame = frames[-1]
+        state = self._state
+        index = self._node
+        find = data.find
+        plain = self._plain
+        values = tally[VALUES]
+        max_values = maxima[VALUES]
+        longest_key = tally[KEY]
         strings = members = containers = 0
         edge = self._edge()
         # Before ``simple``, bytes are plain and within max_json_bytes, and another follows.
@@ -129,19 +147,23 @@ class Scanner(ExactSteps):
                 byte = data[at]
                 if at > simple:
                     if at > unplain:
-                        unplain = found if (found := plain.find(0, at)) >= 0 else end
+                        found = plain.find(0, at)
+                        unplain = found if found >= 0 else end
                     simple = min(unplain, edge - 1, end - 1)
                 if state >= IN_STRING:
                     self._node = index
                     read = self._read_word if state == IN_WORD else self._read_string
                     at, done = read(at, state)
                     if done and state == IN_KEY:
-                        frame.key, state, node = self._key, COLON, nodes[frame.node]
+                        frame.key = self._key
+                        state = COLON
+                        node = nodes[frame.node]
                         index = node.keys.get(self._key, node.other_key)
                     elif done:
                         state = COMMA
                         self._close(index, at)
-                    edge, simple = self._edge(), -1
+                    edge = self._edge()
+                    simple = -1
                     continue
                 if byte == QUOTE and NEXT_KEY <= state <= FIRST_KEY:
                     members += 1
@@ -154,13 +176,18 @@ class Scanner(ExactSteps):
                     if after < 0 or size > program.plain_key or data[after + 1] != _COLON_MARK:
                         if at >= edge:
                             raise self._over_json(at)
-                        self._key, self._bytes, self._after_high = b"", 0, False
-                        at, state = at + 1, IN_KEY
+                        self._key = b""
+                        self._bytes = 0
+                        self._after_high = False
+                        at = at + 1
+                        state = IN_KEY
                         continue
                     if size > longest_key:
                         longest_key = size
                     frame.key = key = data[at + 1 : after]
-                    at, state, index = after + 2, VALUE, node.keys.get(key, node.other_key)
+                    at = after + 2
+                    state = VALUE
+                    index = node.keys.get(key, node.other_key)
                     if at == end:
                         break
                     byte = data[at]
@@ -180,7 +207,8 @@ class Scanner(ExactSteps):
                                 tally[node.bytes_cap] = size
                             if node.chars_cap and size > tally[node.chars_cap]:
                                 tally[node.chars_cap] = size
-                            at, state = after + 1, COMMA
+                            at = after + 1
+                            state = COMMA
                     elif kind == WORD:
                         if ordinary and (word := WHOLE_WORD.match(data, at, simple + 1)):
                             after = word.end()
@@ -188,7 +216,8 @@ class Scanner(ExactSteps):
                             if size <= maxima[NUMBER]:
                                 if size > tally[NUMBER]:
                                     tally[NUMBER] = size
-                                at, state = after, COMMA
+                                at = after
+                                state = COMMA
                     elif ordinary and (depth := len(frames)) <= maxima[DEPTH]:
                         containers += 1
                         if depth > tally[DEPTH]:
@@ -196,19 +225,21 @@ class Scanner(ExactSteps):
                         frames.append(
                             frame := Frame(index, CLOSERS[kind], maxima[node.items_cap], 0, b"")
                         )
-                        at, state, index = (
-                            at + 1,
-                            FIRST_ITEM if kind == ARRAY else FIRST_KEY,
-                            node.item,
-                        )
+                        at = at + 1
+                        state = FIRST_ITEM if kind == ARRAY else FIRST_KEY
+                        index = node.item
                         continue
                     if state != COMMA:
-                        depth, start, opened = len(frames) - 1, at, index
+                        depth = len(frames) - 1
+                        start = at
+                        opened = index
                         state = self._open(index, kind, at, edge)
-                        at, frame = at + (kind != WORD), frames[-1]
+                        at = at + (kind != WORD)
+                        frame = frames[-1]
                         index = node.item if kind == ARRAY else index
                         if node.json_cap:
-                            edge, simple = self._edge(), -1
+                            edge = self._edge()
+                            simple = -1
                         if node.watched:
                             raise Stop(OPEN, start, opened, depth)
                         continue
@@ -220,31 +251,40 @@ class Scanner(ExactSteps):
                     if frame.closer == OBJECT_END:
                         state = NEXT_KEY
                     else:
-                        state, index = VALUE, nodes[frame.node].item
+                        state = VALUE
+                        index = nodes[frame.node].item
                 elif byte <= _SPACE:
                     lone = byte == _SPACE and at + 1 < end and data[at + 1] > _SPACE
                     spaces = 1 if lone else self._skip(at) - at
                     self._dropped += spaces
-                    at, edge = at + spaces, edge + spaces
+                    at = at + spaces
+                    edge = edge + spaces
                 elif byte == frame.closer and state in (COMMA, FIRST_ITEM, FIRST_KEY):
                     if at >= edge:
                         raise self._over_json(at)
-                    index, cap = frame.node, nodes[frame.node].items_cap
+                    index = frame.node
+                    cap = nodes[frame.node].items_cap
                     if cap and frame.count > tally[cap]:
                         tally[cap] = frame.count
                     frames.pop()
-                    at, state, frame = at + 1, COMMA, frames[-1]
+                    at = at + 1
+                    state = COMMA
+                    frame = frames[-1]
                     if not quiet[index]:
                         self._close(index, at)
                         edge = self._edge()
                 elif byte == _COLON_MARK and state == COLON:
                     if at >= edge:
                         raise self._over_json(at)
-                    at, state = at + 1, VALUE
+                    at = at + 1
+                    state = VALUE
                 else:
                     raise Stop(MALFORMED, at, 0, 0)
         finally:
-            self._at, self._state, self._node, tally[VALUES] = at, state, index, values
+            self._at = at
+            self._state = state
+            self._node = index
+            tally[VALUES] = values
             tally[STRINGS] += strings
             tally[MEMBERS] += members
             tally[CONTAINERS] += containers

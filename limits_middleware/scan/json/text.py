@@ -10,9 +10,12 @@ from limits_middleware.scan.verdict import LONGEST_WRITTEN_LANE, lane_named
 
 _NEEDS_ESCAPE = bytes(range(32)) + b'"\\'
 _NEEDS_LONG_ESCAPE = bytes(set(range(32)) - set(b"\b\f\n\r\t"))
-_BACKSLASH, _LONG_ESCAPE = ord("\\"), len(r"\u0000")
+_BACKSLASH = ord("\\")
+_LONG_ESCAPE = len(r"\u0000")
 # The bytes that start a UTF-8 sequence of two, three and four bytes.
-_TWO_LEADS, _THREE_LEADS, _ASTRAL_LEADS = range(0xC2, 0xE0), range(0xE0, 0xF0), range(0xF0, 0xF5)
+_TWO_LEADS = range(0xC2, 0xE0)
+_THREE_LEADS = range(0xE0, 0xF0)
+_ASTRAL_LEADS = range(0xF0, 0xF5)
 _LENGTHS = (
     dict.fromkeys(_TWO_LEADS, 2) | dict.fromkeys(_THREE_LEADS, 3) | dict.fromkeys(_ASTRAL_LEADS, 4)
 )

@@ -1,4 +1,4 @@
-"""The dearest inputs that we can devise for each parser: the guard's own CPU, in process.
+"""The costliest inputs that we can devise for each parser: the guard's own CPU, in process.
 
 Each is sent plain at one size and at ten times that, and then as the largest that the default
 limits let through or that 64 KiB of gzip can carry. A figure is the least of three runs.
@@ -173,7 +173,8 @@ async def measure(case: Case, request: Request, runs: int = 3) -> tuple[float, f
         statuses.append(message.get("status", 0))
 
     policy = Policy([RoutePolicy(case.match, **case.settings)], spool_after="1 GiB")
-    guarded, results = LimitsMiddleware(app, policy), []
+    guarded = LimitsMiddleware(app, policy)
+    results = []
     for _ in range(runs):
         chunks = [request.body[at : at + 4 * WIRE] for at in range(0, len(request.body), 4 * WIRE)][
             ::-1
@@ -181,7 +182,8 @@ async def measure(case: Case, request: Request, runs: int = 3) -> tuple[float, f
         statuses: list[int] = []
         scope = {"type": "http", "method": "POST", "path": request.path}
         scope |= {"headers": request.headers, "query_string": request.query}  # type: ignore[dict-item]
-        started, longest = process_time(), 0.0
+        started = process_time()
+        longest = 0.0
         task = asyncio.create_task(guarded(scope, receive, send))
         while not task.done():
             before = perf_counter()
@@ -192,7 +194,7 @@ async def measure(case: Case, request: Request, runs: int = 3) -> tuple[float, f
     return min(cpu for cpu, _, _ in results), min(kept for _, kept, _ in results), results[0][2]
 
 
-def dearest_on_the_wire(case: Case) -> Request:
+def costliest_on_the_wire(case: Case) -> Request:
     if not case.in_body:
         return case.make(WIRE - 100)
     size = 10 * MIB - 200
@@ -206,7 +208,7 @@ def main() -> None:
     rows = []
     for case in CASES:
         size = 10 * WIRE // 8 if case.in_body else WIRE // 10
-        requests = (case.make(size), case.make(10 * size), dearest_on_the_wire(case))
+        requests = (case.make(size), case.make(10 * size), costliest_on_the_wire(case))
         (less, *_), (more, *_), (most, _, status) = runs = [
             asyncio.run(measure(case, r)) for r in requests
         ]
@@ -231,4 +233,4 @@ def main() -> None:
         "Status",
         "Loop kept, ms",
     ]
-    table(f"The dearest inputs, with the {ENGINE} scanner", header, rows)
+    table(f"The costliest inputs, with the {ENGINE} scanner", header, rows)
