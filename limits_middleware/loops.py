@@ -33,6 +33,9 @@ class _TrioLoop:
 
     call_soon_threadsafe = call_soon
 
+    def time(self) -> float:
+        return anyio.current_time()
+
     def call_later(self, delay: float, call: Callable[[], object]) -> None:
         async def later() -> None:
             await anyio.sleep(delay)
@@ -127,18 +130,18 @@ class Threads:
 
 
 class _Sweeper:
-    """Counts down all the waits of one asyncio loop, and ends when there are none.
+    """Counts down all the waits of one loop, and ends when there are none.
 
     A timer for each wait would cost more than the rest of a small request. It counts at most two
     ticks at a time, so a stalled loop times nobody out.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+    def __init__(self, loop: Loop) -> None:
+        self.loop: Any = loop
         self.is_running = True
-        self.waits: dict[tuple[asyncio.Task[Any], object], float] = {}
-        """The seconds left, by task and call: stacked guards share a task."""
-        loop.call_later(TICK, self._sweep, loop.time())
+        self.waits: dict[tuple[asyncio.Task[Any] | anyio.CancelScope, int], float] = {}
+        """The seconds left, by what to cancel and by call: stacked guards share a task."""
+        loop.call_later(TICK, partial(self._sweep, loop.time()))
 
     def _sweep(self, last: float) -> None:
         if not self.waits:
@@ -151,12 +154,13 @@ class _Sweeper:
             if _CANCELLED < left <= 0:
                 wait[0].cancel()
             self.waits[wait] = _CANCELLED if left <= 0 else left - passed
-        self.loop.call_later(TICK, self._sweep, now)
+        self.loop.call_later(TICK, partial(self._sweep, now))
 
 
 class _ThisThread(threading.local):
     sweeper: _Sweeper | None = None
     """It knows the loop, and asking asyncio for that is a system call before Python 3.12."""
+    sweeper_of_scopes: _Sweeper | None = None
 
 
 _CANCELLED = -math.inf
@@ -169,10 +173,7 @@ async def within(seconds: float, call: Callable[[], Awaitable[T]]) -> tuple[T | 
     if sweeper is None or not sweeper.is_running or (task := current_task(sweeper.loop)) is None:
         loop = running_loop()
         if isinstance(loop, _TrioLoop) or (task := current_task()) is None:
-            start = anyio.current_time()
-            with anyio.move_on_after(max(seconds, TICK)):
-                return await call(), anyio.current_time() - start
-            return None, seconds
+            return await _within_a_scope(loop, seconds, call)
         sweeper = _this_thread.sweeper = _Sweeper(loop)
     waits = sweeper.waits
     wait = (task, id(call))
@@ -189,3 +190,21 @@ async def within(seconds: float, call: Callable[[], Awaitable[T]]) -> tuple[T | 
         task.uncancel()
         return result, seconds + TICK
     return result, seconds - left
+
+
+async def _within_a_scope(
+    loop: Loop, seconds: float, call: Callable[[], Awaitable[T]]
+) -> tuple[T | None, float]:
+    """``within``, where there is no asyncio task to cancel."""
+    sweeper = _this_thread.sweeper_of_scopes
+    if sweeper is None or not sweeper.is_running or sweeper.loop != loop:
+        sweeper = _this_thread.sweeper_of_scopes = _Sweeper(loop)
+    with anyio.CancelScope() as scope:
+        wait = (scope, id(call))
+        sweeper.waits[wait] = seconds
+        try:
+            result = await call()
+        finally:
+            left = sweeper.waits.pop(wait)
+        return result, seconds - max(left, -TICK)
+    return None, seconds

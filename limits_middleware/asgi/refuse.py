@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from limits_middleware.asgi.gate import Gate
 from limits_middleware.dialects.dialect import Reply
+from limits_middleware.loops import within
 from limits_middleware.refusal import Refusal
 
 _LINGER = 0.1  # seconds
@@ -72,22 +73,22 @@ async def drain(
     end = anyio.current_time() + (idle if brief else gate.limits.MAX_DRAIN_SECONDS)
     room = int(gate.process.max_drain)
     messages = 0
-    with anyio.CancelScope() as bound:
-        while room > 0 and (now := anyio.current_time()) < end:
-            bound.deadline = min(now + idle, end)
-            message = await receive()
-            if message["type"] != "http.request":
-                return Upload.ENDED
-            chunk = message.get("body", b"")
-            bound.deadline = end
-            room -= len(chunk)
-            if look is not None:
-                await look(chunk)
-            if not message.get("more_body"):
-                return Upload.ENDED
-            messages = messages + 1
-            if messages % _MESSAGES_PER_TURN == 0:
-                await anyio.lowlevel.checkpoint()
+    while room > 0 and anyio.current_time() < end:
+        # A pause of our own is not the client's silence, and ``within`` doesn't count it.
+        message, _ = await within(min(idle, end - anyio.current_time()), receive)
+        if message is None:
+            break
+        if message["type"] != "http.request":
+            return Upload.ENDED
+        chunk = message.get("body", b"")
+        room -= len(chunk)
+        if look is not None:
+            await look(chunk)
+        if not message.get("more_body"):
+            return Upload.ENDED
+        messages += 1
+        if messages % _MESSAGES_PER_TURN == 0:
+            await anyio.lowlevel.checkpoint()
     return Upload.GIVEN_UP
 
 

@@ -1,9 +1,12 @@
 """Real clients against real servers."""
 
 import json
+import os
 import random
+import signal
 import socket
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -66,6 +69,20 @@ async def test_every_client_reads_the_413_for_a_huge_body(server):
         problems.append(curl(url, "--data-binary", "@-", *flags, body=HUGE))
     assert [(p["status"], p["limit"]) for p in problems] == [(413, "DEFAULT_MAX_BODY")] * 8
     assert "Traceback" not in server.log
+
+
+def test_the_413_arrives_even_if_the_server_is_paused_while_it_discards_the_body(server):
+    def pieces_with_a_pause():
+        yield from [HUGE[: 2**20]] * 30
+        time.sleep(0.1)  # The server has caught up, and is waiting for more.
+        os.killpg(server.process.pid, signal.SIGSTOP)
+        threading.Timer(1.3, os.killpg, [server.process.pid, signal.SIGCONT]).start()
+        yield from [HUGE[: 2**20]] * 30
+
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        urllib.request.urlopen(f"{server.url}/ignore", pieces_with_a_pause(), timeout=30)
+    with caught.value as answer:
+        assert json.load(answer)["rule"] == "max_body"
 
 
 def test_a_client_that_expects_continue_reads_the_413_whether_or_not_it_waits(server):

@@ -65,13 +65,13 @@ def test_clients_that_stay_are_refused_after_max_wait_but_a_polite_one_is_served
     assert service.slowest(18, client=POLITE) < 2
 
 
-def test_a_light_client_goes_before_a_whole_crowd_of_busy_ones():
+def test_light_clients_go_before_a_busy_one_even_once_their_requests_are_old():
     service = Service()
-    service.offer("/work", lambda t: 10 if t < 2 else 300, 30, 20, patience=3)
-    service.offer("/work", 0.7, 30, client=POLITE, patience=3)
-    waits = [call.began - call.sent for call in service.run().sent(15, client=POLITE)]
-    assert len(waits) > 5
-    assert max(waits) < 0.15
+    service.offer("/work", lambda t: 10 if t < 2 else 300, 32, patience=2)
+    light = [f"10.0.2.{number}" for number in range(200)]
+    for client in light:
+        service.burst("/work", 1, 20, client=client)
+    assert [call.status for call in service.run().calls if call.client in light] == [200] * 200
 
 
 def test_a_probe_that_needs_a_thread_is_next_in_line():
