@@ -233,4 +233,11 @@ def main() -> None:
         "Status",
         "Loop kept, ms",
     ]
-    table(f"The costliest inputs, with the {ENGINE} scanner", header, rows)
+    print(*(" | ".join(map(str, row)) for row in (header, *rows)), sep="\n")
+    worst = [row for column in (3, 4, 6) for row in _highest(rows, column)]
+    shown = [row for row in rows if row in worst]
+    table(f"The costliest inputs, with the {ENGINE} scanner", header, shown)
+
+
+def _highest(rows: list[list[object]], column: int) -> list[list[object]]:
+    return sorted(rows, key=lambda row: float(str(row[column]).rstrip("×")))[-3:]

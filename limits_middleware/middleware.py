@@ -149,7 +149,7 @@ class LimitsMiddleware(Guard):
 
     def _key_of(self, client: object) -> ClientKey:
         if self.gate.process.client == "address":
-            return address_of({"client": (str(client), 0)})
+            return address_of({"client": (str(client).removesuffix("/64"), 0)})
         return key_of(client)
 
     def _quotas_of(self, policy: Policy | None) -> list[Quota]:

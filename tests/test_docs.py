@@ -71,9 +71,9 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
 
 
 def test_the_readme_guards_an_app():
-    assert post(run("README: One line"), "/users/7/notes", {"text": "é"}).json == 1
-    app = run("adopting: 1. Protect")
-    assert post(app, "/notes", {"text": "x" * 65537}).json["pointer"] == "/text"
+    app = run("README: One line")
+    assert post(app, "/users/7/notes", {"text": "é"}).json == 1
+    assert post(app, "/users/7/notes", {"text": "x" * 65537}).json["pointer"] == "/text"
 
 
 def test_the_fastapi_recipe():
@@ -95,12 +95,12 @@ async def test_the_mcp_recipe(tmp_path):
             assert not (await client.call_tool("add_note", {"text": "x"})).is_error
 
 
-def test_the_openai_recipe():
+def test_the_preset_example():
     def ask(*contents):
         messages = [{"role": "user", "content": content} for content in contents]
         return post(app, "/v1/chat/completions", {"messages": messages, "max_tokens": 9999})
 
-    app = run("recipes: An OpenAI- or Anthropic-style API")
+    app = run("presets: Presets")
     app.post("/v1/chat/completions")(lambda: "hi")
     assert ask("text").headers["limits-clamped"] == "/max_tokens=4096"
     image = {"type": "image_url", "image_url": data_url(png_claiming(12_000, 9_000))}

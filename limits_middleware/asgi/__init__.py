@@ -1,8 +1,8 @@
 """The part of the library that speaks ASGI.
 
 guard.py gives each request a Ticket, and hands it to a transport. The transport moves messages
-between the server and the app, and gets a verdict on them from scan/. ``Ticket.admit`` is the one
-way from a verdict to a running request: all room and all quota is taken there.
+between the server and the app, and gets a verdict on them from scan/. The Ticket is the one way
+from a verdict to a running request. It takes the room and the quota, and returns them at the end.
 
     guard.py       the ASGI app itself
     gate.py        what all of one guard's requests share

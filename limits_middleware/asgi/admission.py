@@ -102,7 +102,7 @@ class Admission:
 
     def release(self) -> None:
         """Return the cost early, for a handler that has dropped its body. It is safe to repeat."""
-        self.lease.release((self.lease.capacity.reserve, self.lease.capacity.main))
+        self.lease.release((self.lease.capacity.small_costs, self.lease.capacity.main))
 
     def __repr__(self) -> str:
         return f"Admission(cost={self.cost}, clamped={self.clamped}, skipped={self.skipped_count})"

@@ -95,14 +95,14 @@ class Gate:
         name = self.view.name_of(scope)
         lane = None if part else self.control.lanes.by_name.get(name)
         if lane is None or lane.route is not route:
-            lane = self._new_lane(scope, route, name, part)
+            lane = self._find_or_add_lane(scope, route, name, part)
         if before_admission and lane.within is None:
-            lane = self._new_lane(scope, route, f"{name} (its dependencies)", "")
+            lane = self._find_or_add_lane(scope, route, f"{name} (its dependencies)", "")
             lane.within = self.control.threads
         lane.visitors += not lane.is_established
         return lane
 
-    def _new_lane(self, scope: Scope, route: Route, name: str, part: str) -> Lane:
+    def _find_or_add_lane(self, scope: Scope, route: Route, name: str, part: str) -> Lane:
         lanes = self.control.lanes
         guess = name or guessed_name(scope["method"], self.view.path_of(scope), route.matches)
         if not guess:

@@ -143,7 +143,7 @@ class HeldBody(Body):
             is_charged = self.buffer.add(self._last["body"])
             self._last = None
             if not is_charged:
-                await self.buffer.settle()
+                await self.buffer.make_room()
 
     async def watch(self) -> None:
         await self.listen().watch()

@@ -74,7 +74,7 @@ class Intake:
                     # After a refusal only the caller is being looked for, so nothing is kept.
                     wanted = step.data and self.failure is None and inspection.refusal is None
                     if buffer is not None and wanted and (is_retry or not buffer.add(step.data)):
-                        await buffer.settle()
+                        await buffer.make_room()
                         turns.start()
                 elif step is not PAUSE:
                     await self._carry_out(step)

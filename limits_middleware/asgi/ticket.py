@@ -116,7 +116,7 @@ class Ticket(Admission):
         cost = self.verdict.cost
         lease = self.lease
         return not (cost and self.route.enforced) or (
-            cost <= lease.capacity.small_cost and lease.try_take(lease.capacity.reserve, cost)
+            cost <= lease.capacity.small_cost and lease.try_take(lease.capacity.small_costs, cost)
         )
 
     def _demand_for(self, lane: Lane, scope: Scope) -> Demand | None:
@@ -163,7 +163,7 @@ class Ticket(Admission):
                 raise LimitExceeded(past("max_concurrent_per_client", most, subject="This client"))
             if most < UNLIMITED:
                 lease.try_take(of_route.claimed, 1)
-            if settings.max_concurrent < UNLIMITED:
+            if settings.max_concurrent < UNLIMITED:  # "auto" is above that too.
                 seats.append(of_route.up_to(settings.max_concurrent))
         if self._lane is not None and self._lane.has_seats and self.route.is_controlled:
             seats.append(self._lane)
@@ -267,10 +267,14 @@ class Ticket(Admission):
         has_succeeded = 0 < self._status < 400
         if self._unanswered is not None:
             self._stop_timing(0)
+        was_in_vain = self.was_abandoned or self.verdict.refusal is not None
         if self._has_waited_for_a_seat:
-            lane.note_wait(was_in_vain=self.was_abandoned or self.verdict.refusal is not None)
-        if self._demand is not None and self._demand in self.lease.held and control.memory:
-            control.memory.end(lane, self._demand, self.verdict.size, has_succeeded=has_succeeded)
+            lane.note_wait(was_in_vain=was_in_vain)
+        demand = self._demand
+        if demand is not None and control.memory is not None:
+            if demand in self.lease.held and not was_in_vain:
+                control.memory.measure(lane, demand, self.verdict.size, has_succeeded=has_succeeded)
+            control.memory.leave(demand)
         if not lane.is_established:
             lane.is_established = has_succeeded
             control.lanes.leave(lane)

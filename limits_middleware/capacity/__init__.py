@@ -4,6 +4,6 @@ There are three ideas. A Pool is an amount with shares, and does arithmetic only
 orders those who wait for one pool. A Lease is what one request has taken, and closing it returns
 everything. Capacity lists the pools, and has a queue for each one that somebody waits for.
 
-Nothing polls: whoever returns room also admits the waiters that now fit. A request that could use
-either of two pools waits in both queues. Nothing here speaks HTTP or ASGI, or knows a controller.
+Whoever returns room, or makes a pool larger, also admits the waiters that now fit. A request that
+could use either of two pools waits in both queues. Nothing here speaks ASGI, or knows a controller.
 """

@@ -41,7 +41,7 @@ class Buffer:
         self._lease = lease
         self._spool_after = spool_after
         self._can_spill = bool(lease.capacity.settings.max_spool)
-        self.size = self._unsettled = self._charged = self._on_disk = self._read = 0
+        self.size = self._uncharged = self._charged = self._on_disk = self._read = 0
         self._spool: Spooled | None = None  # has the start of the bytes; ``_pieces`` has the rest
         self._pieces: deque[bytes | bytearray] = deque()
         self._fetched: deque[bytes] = deque()  # read back from the disk, but not yet asked for
@@ -51,7 +51,7 @@ class Buffer:
         return self.size - self._read
 
     def add(self, data: bytes) -> bool:
-        """False means that there is no room for it yet: call ``settle`` next."""
+        """False means that there is no room for it yet: call ``make_room`` next."""
         pieces = self._pieces
         size = len(data)
         if size >= _TINY or not pieces:
@@ -65,7 +65,7 @@ class Buffer:
         if self._can_spill and self._charged + size <= room and self._try_keep(size):
             self._charged += size
             return True
-        self._unsettled += size
+        self._uncharged += size
         return False
 
     def _try_keep(self, size: int) -> bool:
@@ -75,13 +75,13 @@ class Buffer:
             return True
         return lease.try_take(capacity.spoolable, size)
 
-    async def settle(self) -> None:
+    async def make_room(self) -> None:
         """Move the bytes to disk or, without one, wait for memory. Raises LimitExceeded (503)."""
         if self._can_spill:
             return await self._move_to_disk()
-        await pin(self._lease, self._unsettled, self.size)
-        self._charged += self._unsettled
-        self._unsettled = 0
+        await pin(self._lease, self._uncharged, self.size)
+        self._charged += self._uncharged
+        self._uncharged = 0
 
     async def _move_to_disk(self) -> None:
         lease = self._lease
@@ -92,7 +92,7 @@ class Buffer:
         self._spool = self._spool or Spooled(lease.capacity.spool)
         pieces = list(self._pieces)
         try:
-            await self._spool.write(self.size - self._charged - self._unsettled, pieces)
+            await self._spool.write(self.size - self._charged - self._uncharged, pieces)
         except OSError as error:
             place = directory or tempfile.tempdir or "the temporary directory"
             lease.trouble = f"can't write to {place}: {error.strerror or error}"
@@ -100,7 +100,7 @@ class Buffer:
         finally:
             pieces.clear()  # an idle worker thread keeps its last arguments
         self._pieces.clear()
-        self._unsettled = 0
+        self._uncharged = 0
         self.end_charge()
 
     def end_charge(self) -> None:
@@ -130,7 +130,7 @@ class Buffer:
         self.end_charge()
         self._pieces.clear()
         self._fetched.clear()
-        self.size = self._unsettled = self._on_disk = self._read = 0
+        self.size = self._uncharged = self._on_disk = self._read = 0
         if spool is not None:
             try:
                 await spool.close()

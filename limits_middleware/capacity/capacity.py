@@ -18,7 +18,7 @@ from limits_middleware.rules.options import ProcessSettings
 from limits_middleware.rules.table import Cap
 
 # How the budget is divided. Each number is a divisor, so 8 is an eighth.
-_RESERVE = 8  # Thousands of small requests fit in it, however many large ones are running.
+_SMALL_COSTS = 8  # Thousands of small requests fit in it, however many large ones are running.
 _OVERTAKING = 16  # So much may pass a large request that waits, which delays it little.
 _BODIES = 2  # The other half is left to run the requests whose bodies have arrived.
 _SMALL_BODIES = 8
@@ -43,12 +43,12 @@ class Capacity:
         budget = int(settings.budget)
         share = settings.client_share
 
-        # The costs of running requests. Small ones have a reserve, and may also use the rest.
+        # The costs of running requests. Small ones have their own pool, and may also use the rest.
         self.small_cost = int(small_cost)
-        reserve = budget // _RESERVE
+        small = budget // _SMALL_COSTS
         overtaking = budget // _OVERTAKING
-        self.reserve = Pool(reserve, share=share, elastic=True)
-        self.main = Pool(budget - reserve, share=share, elastic=True, overtaking=overtaking)
+        self.small_costs = Pool(small, share=share, elastic=True)
+        self.main = Pool(budget - small, share=share, elastic=True, overtaking=overtaking)
         self.whole_share = max(int(self.main.size * share), self.small_cost)
 
         # Bodies in memory. Small ones have their own pool, which stalled uploads can't fill.
@@ -76,7 +76,7 @@ class Capacity:
             return {self.main: max(self.whole_share, int(self.main.size) // 2 + 1)}
         if cost > self.small_cost:
             return {self.main: cost}
-        pools = [self.reserve, self.main] if cost <= self.main.size else [self.reserve]
+        pools = [self.small_costs, self.main] if cost <= self.main.size else [self.small_costs]
         return dict.fromkeys(pools if cost else (), cost)
 
     def close(self) -> None:

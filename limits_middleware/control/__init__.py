@@ -12,8 +12,9 @@ Both work on lanes. A lane is one of the app's routes, or one MCP tool or model 
     demand.py     what one lane's requests have been seen to need
     shutdown.py   notices that the server has been told to stop
     gauge.py      reads how much memory is in use
-    constants.py  every tuned number, with its reason
+    constants.py  the tuned numbers that the rules share, each with its reason
     control.py    holds these together, and gives them the time
 
-Each makes requests wait by being a pool, so fairness and refusals come from capacity/.
+A Lane, a Demand and the Threads are pools, and the controllers only decide what fits in them. So
+waiting, fairness and refusals come from capacity/.
 """

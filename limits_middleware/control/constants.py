@@ -22,6 +22,16 @@ HEADROOM = 1.25
 """A limit has this many times the seats that it seems to need, and is loosened by as much."""
 TOLERATED_LOSS = 0.1
 """The share of answers that a limit may seem to cost, or of clients that a queue may lose."""
+TOLERATED_LOSS_ON_TRIAL = 0.5
+"""While an old queue drains, a lane's part of the answers swings widely, so more is allowed."""
+DRAINED = 2
+"""The old queue is as good as gone once those inside are at most this many times the seats."""
+TRIAL_ROUNDS = 3
+"""The first to return are the quickest, so a trial is timed for this many answers' time."""
+RETRIAL_FACTOR = 0.5
+"""If clients are failed in spite of a limit, the next trial aims at this share of its time."""
+BACKLOG_GROWTH = 2
+"""A backlog is growing only once it is this many times the burst that began it."""
 GAIN = 0.5
 """The most seats that one answer adds to a limit or takes from it."""
 CALM = 5.0

@@ -28,10 +28,12 @@ class Demand(Seats):
         self.most_at = -math.inf
         self.returns = deque[float](maxlen=MEMORY_SAMPLE)
         self.rises = deque[float](maxlen=MEMORY_SAMPLE)
-        self.share = 0.0
+        self.held_per_request = 0.0
         """Before memory last fell: how much of it there had been for each of its requests."""
         self.lowest = 0
         """The least memory in use since it last had no request running."""
+        self.visitors = 0
+        """Its requests that have not ended, including those that still wait for something else."""
         self.has_succeeded = False
         self.ran_at = -math.inf
         self.risen_alone_at = -math.inf
@@ -52,7 +54,7 @@ class Demand(Seats):
     @property
     def may_be_hidden(self) -> bool:
         """Whether its requests may be taking memory just as others of them give it back."""
-        could_have_some = 0 < self.amount <= self.share * self.used
+        could_have_some = 0 < self.amount <= self.held_per_request * self.used
         return could_have_some and 0 < self._returned_nothing < self.used
 
     def fits(self, client: ClientKey, amount: int, own: int = 0) -> bool:

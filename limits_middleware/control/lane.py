@@ -11,6 +11,7 @@ from starlette.types import Scope
 from limits_middleware.capacity.pool import ClientKey, Pool
 from limits_middleware.capacity.seats import Seats
 from limits_middleware.control.constants import (
+    BACKLOG_GROWTH,
     LATE_FACTOR,
     LATE_MARGIN,
     LATE_STREAK,
@@ -229,4 +230,5 @@ class Lane(Seats):
         if size > backlog.peak:
             backlog.peak = size
             backlog.peaked_at = now
-        self.is_growing = size > 2 * backlog.at_first and now - backlog.peaked_at < TREND
+        has_grown = size > BACKLOG_GROWTH * backlog.at_first
+        self.is_growing = has_grown and now - backlog.peaked_at < TREND

@@ -5,8 +5,8 @@ from collections import Counter
 from limits_middleware.control.lane import Lane
 
 OTHERS = "*"
-_MOST_CHOSEN = 1000
-_MOST_SIBLINGS = 64
+_MOST_CHOSEN = 1000  # Each is a label of the metrics.
+_MOST_SIBLINGS = 64  # More than this under one parent are likely to be ids, and not names.
 
 
 class Lanes:

@@ -52,13 +52,13 @@ class Memory:
         """Those that have ended, on any lane that is charged."""
 
     def demand_of(self, lane: Lane, size: int) -> Demand:
-        """Call it just before a request with a body of this size takes a seat there."""
+        """For a request with a body of this size. Call ``leave`` when it ends."""
         size_class = _class_of(size)
         demand = lane.demands.get(size_class)
         if demand is None:
             demand = lane.demands[size_class] = self._new_demand(lane, size_class)
-        now = self._capacity.clock()
-        self.read(now)
+        demand.visitors += 1
+        self.read(self._capacity.clock())
         if demand not in self._active:
             self._active.add(demand)
             demand.lowest = self._in_use
@@ -81,11 +81,14 @@ class Memory:
             demand.start_from(lane.demands[max(smaller)])
         return demand
 
-    def end(self, lane: Lane, demand: Demand, size: int, *, has_succeeded: bool) -> None:
+    def leave(self, demand: Demand) -> None:
+        demand.visitors -= 1
+
+    def measure(self, lane: Lane, demand: Demand, size: int, *, has_succeeded: bool) -> None:
         """Call it once the app has returned, and before the request's seat is released."""
         now = self._capacity.clock()
         self.read(now)
-        returned = min(self._freed, max(demand.share, demand.need))
+        returned = min(self._freed, max(demand.held_per_request, demand.need))
         self._freed -= returned
         if max(returned, demand.amount * demand.used) > self.cap.amount * constants.LARGE_BUFFERS:
             self._trim(now)
@@ -124,13 +127,13 @@ class Memory:
         fall = before - self._in_use
         for demand in [*self._active]:
             demand.update_most(now)
-            share = (before - demand.lowest) / demand.used if demand.used else 0
-            demand.share = max(demand.share, share) if self._freed else share
+            held = (before - demand.lowest) / demand.used if demand.used else 0
+            demand.held_per_request = max(demand.held_per_request, held) if self._freed else held
             demand.lowest = min(demand.lowest, self._in_use) if demand.used else self._in_use
         if fall >= NEGLIGIBLE:
             self._freed += fall
             self._freed_at = now
-        self._yet_to_take()
+        self._update_base()
         for demand in [*self._active]:
             demand.step_base = min(demand.step_base, self._base)
         self._base_at_tick = min(self._base_at_tick, self._base)
@@ -154,14 +157,18 @@ class Memory:
 
     # Room
 
+    def _promised(self) -> int:
+        return sum(demand.need * demand.used for demand in [*self._active])
+
+    def _update_base(self) -> None:
+        """The base stays as it was, as far as the promises can explain the rest."""
+        self._base = min(max(self._base, self._in_use - self._promised()), self._in_use)
+
     def _yet_to_take(self) -> float:
         """What the running requests have been promised, and don't have yet."""
-        active = [*self._active]
-        promised = sum(demand.need * demand.used for demand in active)
-        # The base stays as it was, as far as the promises can explain the rest.
-        self._base = min(max(self._base, self._in_use - promised), self._in_use)
-        rising = sum(demand.rise * demand.in_step for demand in active if not demand.need)
-        return self._base + promised + rising - self._in_use
+        self._update_base()
+        rising = sum(demand.rise * demand.in_step for demand in [*self._active] if not demand.need)
+        return self._base + self._promised() + rising - self._in_use
 
     def _room(self, factor: float = 1) -> float:
         """Every worker sees the same free memory, so each may promise only its part of it."""
@@ -199,7 +206,7 @@ class Memory:
         self._base_at_tick = self._base
         for demand in [*self._active]:
             self._step(demand, now, is_rising=is_rising)
-            if not (demand.used or demand.in_step or demand in self._capacity.queues):
+            if not (demand.visitors or demand.in_step):
                 self._active.discard(demand)
         with self._capacity.lock:
             self._capacity.changed(None)

@@ -26,12 +26,16 @@ from dataclasses import dataclass
 from limits_middleware.control.constants import (
     CALM,
     CLEAR_CHANGE,
+    DRAINED,
     GAIN,
     HEADROOM,
     NEW_USUAL_AFTER,
+    RETRIAL_FACTOR,
     SAMPLE,
     TOLERATED_LOSS,
+    TOLERATED_LOSS_ON_TRIAL,
     TREND,
+    TRIAL_ROUNDS,
 )
 from limits_middleware.control.evidence import evidence_in, rate_since_slowing
 from limits_middleware.control.lane import LIMITING, MEASURING, WATCHING, Lane
@@ -42,7 +46,7 @@ class _Limit:
     """What is known of a lane that is not WATCHING."""
 
     began: float
-    capacity: float
+    full_rate: float
     """The answers in a second that the lane gave with no limit."""
     target: float
     """The time that an answer should take."""
@@ -54,8 +58,8 @@ class _Limit:
     """The lane's count at the last tick."""
     least_seats: float = 1
     shortfall: float = 0
-    """How many fewer have been answered than the capacity allows, while requests waited."""
-    first_back_at: float = math.inf
+    """How many fewer have been answered than the full rate allows, while requests waited."""
+    has_had_an_answer: bool = False
     timed_from: float = math.inf
     """The old queue had gone by then, so later requests show the time that the work takes."""
     timed: int = 0
@@ -130,25 +134,27 @@ class Overload:
 
     def _measure(self, lane: Lane, now: float) -> None:
         earlier = self._limits.get(lane)
-        target = lane.late_after if earlier is None else min(lane.late_after, earlier.target / 2)
-        capacity = rate_since_slowing(lane, now)
-        self._limits[lane] = _Limit(now, capacity, target, lane.mean, now, now, lane.answers)
+        target = lane.late_after
+        if earlier is not None:
+            target = min(target, earlier.target * RETRIAL_FACTOR)
+        full_rate = rate_since_slowing(lane, now)
+        self._limits[lane] = _Limit(now, full_rate, target, lane.mean, now, now, lane.answers)
         lane.state = MEASURING
         if lane.is_enforced:
-            lane.size = max(math.ceil(capacity * target), 1)
+            lane.size = max(math.ceil(full_rate * target), 1)
 
     def _time(self, lane: Lane, limit: _Limit, seconds: float, now: float) -> None:
-        if limit.first_back_at == math.inf:  # It went in behind the whole queue.
-            limit.first_back_at = now
+        if not limit.has_had_an_answer:  # It went in behind the whole queue.
+            limit.has_had_an_answer = True
             limit.slow_time = max(limit.slow_time, seconds)
         if now - seconds >= limit.timed_from:
             limit.timed += 1
             limit.timed_mean += (seconds - limit.timed_mean) / limit.timed
         elif limit.timed_from == math.inf and (
-            seconds < limit.target or lane.inside <= 2 * lane.size
+            seconds < limit.target or lane.inside <= DRAINED * lane.size
         ):
             limit.timed_from = now
-            limit.capacity = max(limit.capacity, rate_since_slowing(lane, now))
+            limit.full_rate = max(limit.full_rate, rate_since_slowing(lane, now))
 
     def _conclude(self, lane: Lane, limit: _Limit, now: float) -> None:
         # Those that are still inside count too, as if they were halfway through.
@@ -160,7 +166,7 @@ class Overload:
             lane.state = LIMITING
             is_slower_work = mean > limit.target * HEADROOM
             limit.target = mean * HEADROOM if is_slower_work else max(limit.target, mean)
-            limit.least_seats = max(math.ceil(limit.capacity * limit.target), 1)
+            limit.least_seats = max(math.ceil(limit.full_rate * limit.target), 1)
             limit.shortfall = 0
             lane.size = limit.least_seats
             lane.slowdown = None
@@ -176,15 +182,16 @@ class Overload:
         if now - limit.needed_at > CALM:
             self._lift(lane)
             return
-        is_short = _is_short(lane, limit, passed, is_binding=waiting > 0 and lane.used >= 1)
+        _count_shortfall(lane, limit, passed, is_binding=waiting > 0 and lane.used >= 1)
+        is_short = limit.shortfall > max(SAMPLE, limit.full_rate * TREND)
         if lane.state is LIMITING and is_short:
             # Some apps do more with more inside, and one that calls itself may need another seat.
             limit.least_seats = max(math.ceil(lane.used * HEADROOM), limit.least_seats)
             limit.shortfall = 0
             lane.size = max(lane.size, limit.least_seats)
         elif lane.state is MEASURING and lane.is_enforced:
-            # The first to return are the quickest, so the timing has to last for a few rounds.
-            has_timed = limit.timed and now - limit.timed_from > max(TREND, 3 * limit.timed_mean)
+            trial = max(TREND, TRIAL_ROUNDS * limit.timed_mean)
+            has_timed = limit.timed and now - limit.timed_from > trial
             is_silent = now - limit.answered_at > lane.max_wait + TREND
             if has_timed or is_silent or (is_short and not _is_timing(limit, now)):
                 self._conclude(lane, limit, now)
@@ -204,15 +211,13 @@ def _is_slow(lane: Lane, now: float) -> bool:
     return now - lane.slowdown.began >= TREND / 2 and lane.usual < max(lane.max_wait, TREND)
 
 
-def _is_short(lane: Lane, limit: _Limit, passed: float, *, is_binding: bool) -> bool:
-    """Whether the limit is getting fewer requests answered than no limit did."""
+def _count_shortfall(lane: Lane, limit: _Limit, passed: float, *, is_binding: bool) -> None:
+    """Count how many fewer requests the limit gets answered than no limit did."""
     answered = lane.answers - limit.answers
     limit.answers = lane.answers
-    # While an old queue drains, a lane's part of the answers swings widely.
-    share = 1 - TOLERATED_LOSS if lane.state is LIMITING else 1 / 2
-    expected = limit.capacity * share * passed if is_binding else 0
+    loss = TOLERATED_LOSS if lane.state is LIMITING else TOLERATED_LOSS_ON_TRIAL
+    expected = limit.full_rate * (1 - loss) * passed if is_binding else 0
     limit.shortfall = max(limit.shortfall + expected - answered, 0)
-    return limit.shortfall > max(SAMPLE, limit.capacity * TREND)
 
 
 def _is_timing(limit: _Limit, now: float) -> bool:

@@ -37,7 +37,13 @@ def _seat_limits(control: Control) -> dict[str, int]:
 
 def _active_clients(control: Control) -> int:
     capacity = control.capacity
-    pools = [capacity.reserve, capacity.main, *capacity.for_bodies, capacity.disk, capacity.sockets]
+    pools = [
+        capacity.small_costs,
+        capacity.main,
+        *capacity.for_bodies,
+        capacity.disk,
+        capacity.sockets,
+    ]
     pools += [seats for route in [*capacity.seats.values()] for seats in [*route.by_limit.values()]]
     pools += [*control.active]
     waiting = [queue.lines for queue in [*capacity.queues.values()]]
@@ -48,7 +54,7 @@ GAUGES: dict[str, tuple[str, Callable[[Control], int]]] = {
     "limits_budget_bytes": ("The memory budget.", lambda c: int(c.capacity.budget.amount)),
     "limits_budget_in_use_bytes": (
         "The cost of the requests that have not begun to answer.",
-        lambda c: c.capacity.reserve.used + c.capacity.main.used - c.capacity.bodies.used,
+        lambda c: c.capacity.small_costs.used + c.capacity.main.used - c.capacity.bodies.used,
     ),
     "limits_held_bytes": (
         "Memory taken by bodies that are arriving or waiting.",

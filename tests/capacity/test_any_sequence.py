@@ -93,7 +93,7 @@ class Model(RuleBasedStateMachine):
             request.end.set()
         elif request.state == "running":
             request.is_released = True
-            request.lease.release([self.capacity.reserve, self.capacity.main])
+            request.lease.release([self.capacity.small_costs, self.capacity.main])
 
     @rule(rounds=st.sampled_from([1, 2, 30]), seconds=st.sampled_from([0, 0.5, 1, PATIENCE]))
     def let_time_pass(self, rounds, seconds):
@@ -128,7 +128,7 @@ class Model(RuleBasedStateMachine):
 
     def pools(self):
         capacity, seats = self.capacity, self.capacity.seats["route"]
-        return capacity.reserve, capacity.main, *capacity.for_bodies, *seats.by_limit.values()
+        return capacity.small_costs, capacity.main, *capacity.for_bodies, *seats.by_limit.values()
 
     def teardown(self):
         """With the clock all but stopped nothing times out, so all who wait must be served."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from functools import partial
 from unittest.mock import patch
 
 import psutil
 import pytest
 
+from benchmarks.simulator.backends import Threads
 from benchmarks.simulator.memory import CEILING, MIB, using
 from limits_middleware import Policy
 from tests.support.harness import send
@@ -150,3 +152,14 @@ def test_where_memory_cannot_be_read_the_log_says_so_and_requests_go_on(monkeypa
     monkeypatch.setattr(psutil.Process, "memory_info", denied)
     assert send(Policy(), b"{}")[0].status == 200
     assert caplog.text.count("memory can't be measured here") == 1
+
+
+def test_the_ceiling_holds_for_requests_that_first_had_to_wait_for_a_thread():
+    service = Hungry()
+    service.route("/work", using(service, 100 * MIB, 0.3, 0.3), is_def=True)
+    service.route("/nap", partial(Threads().work, seconds=2), is_def=True)
+    service.one_by_one(100)
+    service.burst("/nap", 40, 5)
+    service.ask_for(100, 20, 5.5)
+    assert service.run().statuses == {200}
+    assert service.peak <= CEILING

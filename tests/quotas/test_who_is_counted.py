@@ -7,7 +7,8 @@ from fastapi import Depends, FastAPI, Header, Request
 from fastapi.testclient import TestClient
 from starlette.authentication import UnauthenticatedUser
 
-from limits_middleware import Policy, RoutePolicy, protect
+from limits_middleware import LimitsMiddleware, Policy, RoutePolicy, protect
+from tests.support.harness import Spy, call
 
 
 def client_of(policy, *paths):
@@ -94,3 +95,11 @@ def test_under_a_preset_tokens_hold_back_only_the_routes_that_use_them():
     assert [http.post("/summary").status_code for _ in range(2)] == [200, 429]
     assert http.post("/v1/chat/completions", json={}).status_code == 429
     assert http.get("/items").status_code == 200
+
+
+@pytest.mark.parametrize("address", ["2001:db8::7", "10.0.0.7"])
+async def test_the_name_that_the_log_gives_an_address_finds_its_usage(address):
+    spy = Spy()
+    guard = LimitsMiddleware(spy, Policy(quota="5/minute"))
+    await call(guard, client=(address, 1))
+    assert (await guard.usage(spy.scope["limits"].client))[0]["used"] == 1
