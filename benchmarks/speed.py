@@ -14,6 +14,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import orjson
 from prometheus_client import CollectorRegistry
@@ -22,6 +23,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from benchmarks.report import MIB, table
 from limits_middleware import ENGINE, LimitsMiddleware, Policy, RoutePolicy, Rule
+from limits_middleware.asgi.body import Body
 
 CHUNK = 64 * 1024
 FIELDS = {
@@ -191,6 +193,15 @@ async def small_requests() -> AsyncIterator[Row]:
         bare, ours, theirs = await race(
             *(request(a, body, times=1024) for a in (reader, app, limiter))
         )
+        yield name, "Starlette's limiter", (ours - bare) / 1024, (theirs - bare) / 1024
+    for name, app in (
+        ("a 300 B request, with the glance turned off", guarded()),
+        ("the same with two query rules", guarded(query=query)),
+    ):
+        with patch.object(Body, "may_glance", lambda _: False):
+            bare, ours, theirs = await race(
+                *(request(a, small, times=1024) for a in (reader, app, limiter))
+            )
         yield name, "Starlette's limiter", (ours - bare) / 1024, (theirs - bare) / 1024
     waiting = asyncio.ensure_future(_stays_in(app := guarded()))
     bare, ours, theirs = await race(
