@@ -205,7 +205,7 @@ def costliest_on_the_wire(case: Case) -> Request:
 
 def main() -> None:
     logging.disable()
-    rows = []
+    rows: list[list[object]] = []
     for case in CASES:
         size = 10 * WIRE // 8 if case.in_body else WIRE // 10
         requests = (case.make(size), case.make(10 * size), costliest_on_the_wire(case))
@@ -233,7 +233,9 @@ def main() -> None:
         "Status",
         "Loop kept, ms",
     ]
-    print(*(" | ".join(map(str, row)) for row in (header, *rows)), sep="\n")
+    print(*header, sep=" | ")
+    for row in rows:
+        print(*row, sep=" | ")
     worst = [row for column in (3, 4, 6) for row in _highest(rows, column)]
     shown = [row for row in rows if row in worst]
     table(f"The costliest inputs, with the {ENGINE} scanner", header, shown)
