@@ -114,6 +114,13 @@ def test_a_dry_run_is_not_silent_through_a_deadlock(caplog):
     assert lines(caplog)[0].startswith("would limit GET /work: every thread is taken")
 
 
+def test_retry_after_follows_the_pace_at_which_the_queue_moves():
+    service = Service(max_concurrent=5, max_wait=1)
+    service.offer("/work", 100, 10, 50)
+    seconds = {int(call.headers[b"retry-after"]) for call in service.run().sent(5, status=503)}
+    assert 2 <= max(seconds) <= 8  # About a hundred wait, and fifty go in each second.
+
+
 def test_a_number_replaces_it():
     service = flooded(routes=[RoutePolicy("GET /work", max_concurrent=70)])
     limit = service.gauge_at(18, "concurrency_limit")
