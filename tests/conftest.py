@@ -1,5 +1,7 @@
 """Fixtures that run a scenario on asyncio and on trio."""
 
+import logging
+
 import anyio
 import pytest
 
@@ -34,3 +36,10 @@ def play(run):
 def pytest_make_parametrize_id(val, argname):
     """Workers must agree on each test's name, and gzip writes the time into its bytes."""
     return argname if isinstance(val, bytes) and not val.isascii() else None
+
+
+@pytest.fixture(autouse=True)
+def usual_log_levels():
+    """Commands and MCP servers turn logging up for the process, which later tests would see."""
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("limits_middleware").setLevel(logging.NOTSET)
