@@ -133,7 +133,7 @@ class Memory:
         if fall >= NEGLIGIBLE:
             self._freed += fall
             self._freed_at = now
-        self._update_base()
+        self._update_base(self._promised())
         for demand in [*self._active]:
             demand.step_base = min(demand.step_base, self._base)
         self._base_at_tick = min(self._base_at_tick, self._base)
@@ -160,15 +160,16 @@ class Memory:
     def _promised(self) -> int:
         return sum(demand.need * demand.used for demand in [*self._active])
 
-    def _update_base(self) -> None:
+    def _update_base(self, promised: int) -> None:
         """The base stays as it was, as far as the promises can explain the rest."""
-        self._base = min(max(self._base, self._in_use - self._promised()), self._in_use)
+        self._base = min(max(self._base, self._in_use - promised), self._in_use)
 
     def _yet_to_take(self) -> float:
         """What the running requests have been promised, and don't have yet."""
-        self._update_base()
+        promised = self._promised()
+        self._update_base(promised)
         rising = sum(demand.rise * demand.in_step for demand in [*self._active] if not demand.need)
-        return self._base + self._promised() + rising - self._in_use
+        return self._base + promised + rising - self._in_use
 
     def _room(self, factor: float = 1) -> float:
         """Every worker sees the same free memory, so each may promise only its part of it."""
