@@ -42,7 +42,7 @@ class Body:
         self.ticket = ticket
         self.scope = scope
         self.receive = receive
-        self._thread = get_ident()
+        self._watching_thread: int | None = get_ident()
         self.tallies: Tallies | None = () if ticket.gate.has_metrics else None
         """For a glance."""
 
@@ -58,8 +58,14 @@ class Body:
         return self.listener is not None and self.listener.has_left
 
     def watch_client(self) -> None:
-        if get_ident() == self._thread:  # Test clients may run several loops at once.
+        if get_ident() == self._watching_thread:  # Test clients may run several loops at once.
             self.listen().watch_in_the_background()
+
+    def stop_watching(self) -> None:
+        """It is final, since the request may yet turn late while its body is being freed."""
+        self._watching_thread = None
+        if self.listener is not None:
+            self.listener.stop()
 
     def may_glance(self) -> bool:
         """Whether the headers promise a small, plain body, and the query passes as it is."""

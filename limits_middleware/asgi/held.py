@@ -29,8 +29,7 @@ async def hold(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, sen
             body.buffer.end_charge()
             await call_app(app, scope, body.replay, send, ticket.verdict, body.buffer.size)
     finally:
-        if body.listener is not None:
-            body.listener.stop()
+        body.stop_watching()
         if body.buffer is not None:
             await (body.intake or body.buffer).close()
 

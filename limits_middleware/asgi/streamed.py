@@ -26,12 +26,12 @@ class ResponseAborted(RuntimeError):
 
 async def stream(app: ASGIApp, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
     body = (_Checked if ticket.route.enforced else _DryRun)(ticket, scope, receive)
-    listener = body.listen()
+    body.listen()
     try:
         await ticket.admit(await body.begin(), body)
         await body.run(app, send)
     finally:
-        listener.stop()
+        body.stop_watching()
         if body.intake is not None:
             if ticket.account is not None:
                 ticket.account.correct(body.intake.verdict())

@@ -1,7 +1,9 @@
 """Requests wait for the budget, and return what they took however they end."""
 
 import asyncio
+import io
 import random
+import time
 
 import anyio
 import psutil
@@ -129,3 +131,26 @@ async def test_nothing_is_left_after_a_native_cancellation():
     results = await asyncio.gather(*requests, return_exceptions=True)
     assert {type(result) for result in results} == {asyncio.CancelledError}
     guarded.assert_idle()
+
+
+def test_a_request_that_turns_late_while_its_body_is_freed_leaves_no_watcher(run, monkeypatch):
+    class SlowToClose(io.BytesIO):
+        def close(self):
+            time.sleep(0.6)
+
+    async def app(scope, receive, send):
+        if scope["query_string"]:
+            raise ZeroDivisionError
+        await Spy()(scope, receive, send)
+
+    async def scenario():
+        guarded = Guarded(app, spool_after=1000)
+        tasks_before = len(anyio.get_running_tasks())
+        await call(guarded.app)  # This gives the route a usual time.
+        with pytest.raises(ZeroDivisionError):
+            await call(guarded.app, split(LARGE, 70_000), request="POST /x?fail")
+        with anyio.fail_after(10):
+            await until(lambda: len(anyio.get_running_tasks()) <= tasks_before)
+
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: SlowToClose())
+    run(scenario)
