@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from typing_extensions import TypeAliasType
 
 from benchmarks.apps import on_fastapi
-from benchmarks.report import mib, table
+from benchmarks.report import mib, show, table, worst_of
 from benchmarks.servers import Server, asgi, running
 from benchmarks.throughput import ROUNDS, rate
 from limits_middleware import Admission, LimitsMiddleware, Policy, protect
@@ -195,11 +195,9 @@ def main() -> None:
         "Longest stall, ms",
         "Reply, bytes",
     ]
-    table(
-        "Behind protect(app) alone",
-        header,
-        [[name, *_validate(*sent)] for name, sent in BODIES.items()],
-    )
+    rows = [[name, *_validate(*sent)] for name, sent in BODIES.items()]
+    show("All of the bodies", header, rows)
+    table("Behind protect(app) alone", header, worst_of(rows, 3, 4))
     rows = [
         [
             "6 MB of urlencoded escapes",

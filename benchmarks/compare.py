@@ -32,12 +32,8 @@ def main() -> None:
         if scenario.kind == "oversized" and size_of(scenario.body) >= SMALLEST
     }
     header = ["Payload", "MiB", *GUARDS.values()]
-    growths = (
-        [*payload, *(mib(m.growth) for m in by_guard)] for payload, by_guard in results.items()
-    )
-    table("RSS growth for one payload, MiB", header, growths)
-    waits = (
-        [*payload, *(f"{1000 * m.probe:,.0f}" for m in by_guard)]
+    rows = (
+        [*payload, *(f"{mib(m.growth)}, {1000 * m.probe:,.0f} ms" for m in by_guard)]
         for payload, by_guard in results.items()
     )
-    table("The longest that another request waited, ms", header, waits)
+    table("RSS growth for one payload, MiB", header, rows)

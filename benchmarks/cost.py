@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from benchmarks.report import MIB, mib, table
+from benchmarks.report import MIB, mib, show, table
 from limits_middleware import LimitsMiddleware, Policy
 
 _rng = random.Random(0)
@@ -92,4 +92,7 @@ def main() -> None:
             )
         ratio = estimate(body) / peak
         rows.append([name, mib(len(body)), mib(peak), f"{ratio:.2f}×"])
-    table("The cost estimate", ["Body", "MiB", "Peak, MiB", "Estimate"], rows)
+    rows.sort(key=lambda row: row[-1])
+    header = ["Body", "MiB", "Peak, MiB", "Estimate"]
+    show("All of the bodies", header, rows)
+    table("The cost estimate", header, [*rows[:3], rows[-1]])

@@ -17,7 +17,7 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from benchmarks.report import MIB, table
+from benchmarks.report import MIB, show, table, worst_of
 from limits_middleware import ENGINE, LimitsMiddleware, Policy, RoutePolicy, Rule
 
 WIRE = 64 * 1024
@@ -233,13 +233,5 @@ def main() -> None:
         "Status",
         "Loop kept, ms",
     ]
-    print(*header, sep=" | ")
-    for row in rows:
-        print(*row, sep=" | ")
-    worst = [row for column in (3, 4, 6) for row in _highest(rows, column)]
-    shown = [row for row in rows if row in worst]
-    table(f"The costliest inputs, with the {ENGINE} scanner", header, shown)
-
-
-def _highest(rows: list[list[object]], column: int) -> list[list[object]]:
-    return sorted(rows, key=lambda row: float(str(row[column]).rstrip("×")))[-3:]
+    show("All of the inputs", header, rows)
+    table(f"The costliest inputs, with the {ENGINE} scanner", header, worst_of(rows, 3, 4, 6))

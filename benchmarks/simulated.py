@@ -7,10 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.report import table
+from benchmarks.report import show, table
 from benchmarks.simulator import healthy, memory, overload
 
 SEEDS = "100-111"  # The controllers were tuned on seeds below 100.
+HEADER = ["Services", "Aim", "Runs that meet it", "Worst family's median", "Worst run"]
 
 
 class Kind(NamedTuple):
@@ -27,20 +28,31 @@ class Kind(NamedTuple):
 
 
 KINDS = [
-    Kind("Simulated goodput", overload.OVERLOADED, overload.goodput, "{:.0%}", 0.8, True),
-    Kind("Simulated answers kept", healthy.HEALTHY, healthy.answers_kept, "{:.1%}", 0.99, True),
-    Kind("Simulated longest hold", memory.HARMLESS, memory.longest_hold, "{:.2f} s", 1, False),
-    Kind("Simulated peak memory", memory.HUNGRY, memory.peak, "{:.0%}", 1.15, False),
+    Kind("Overloaded: goodput", overload.OVERLOADED, overload.goodput, "{:.0%}", 0.8, True),
+    Kind("Healthy: answers kept", healthy.HEALTHY, healthy.answers_kept, "{:.1%}", 0.99, True),
+    Kind(
+        "Fits in memory: longest hold", memory.HARMLESS, memory.longest_hold, "{:.2f} s", 1, False
+    ),
+    Kind("Doesn't fit: peak memory", memory.HUNGRY, memory.peak, "{:.0%}", 1.15, False),
 ]
 
 
-def _row(kind: Kind, name: str, figures: dict[int, float]) -> list[object]:
-    worst = (min if kind.is_more_better else max)(figures, key=figures.__getitem__)
+def _row(kind: Kind, name: str, families: dict[str, dict[int, float]]) -> list[object]:
+    """``families`` has the figure of each seed."""
+    worst_of = min if kind.is_more_better else max
+    runs = [
+        (figure, family, seed)
+        for family, figures in families.items()
+        for seed, figure in figures.items()
+    ]
+    worst, family, seed = worst_of(runs)
+    bound = f"{'at least' if kind.is_more_better else 'at most'} {kind.shown.format(kind.bound)}"
     return [
-        name.replace("_", " "),
-        f"{sum(map(kind.passes, figures.values()))} of {len(figures)}",
-        kind.shown.format(median(figures.values())),
-        f"{kind.shown.format(figures[worst])} (seed {worst})",
+        name,
+        bound,
+        f"{sum(kind.passes(figure) for figure, _, _ in runs)} of {len(runs)}",
+        kind.shown.format(worst_of(median(figures.values()) for figures in families.values())),
+        f"{kind.shown.format(worst)} ({family}, seed {seed})",
     ]
 
 
@@ -53,6 +65,7 @@ def main(*, from_the_command_line: bool = False) -> None:
     seeds = range(int(first), int(last or first) + 1)
     level = logging.ERROR if last else logging.WARNING
     logger = logging.getLogger("limits_middleware")
+    summary = []
     with ProcessPoolExecutor(initializer=logger.setLevel, initargs=(level,)) as processes:
         for kind in KINDS:
             runs = {
@@ -62,11 +75,13 @@ def main(*, from_the_command_line: bool = False) -> None:
                 for family in kind.families
                 if family.__name__ in options.families or not options.families
             }
-            rows = [
-                _row(kind, name, {seed: run.result() for seed, run in by_seed.items()})
+            families = {
+                name: {seed: run.result() for seed, run in by_seed.items()}
                 for name, by_seed in runs.items()
-            ]
-            bound = f"{'At least' if kind.is_more_better else 'At most'} {kind.shown}"
-            if rows:
-                header = ["Family", bound.format(kind.bound), "Median", "Worst"]
-                table(kind.title, header, rows)
+            }
+            if families:
+                rows = [_row(kind, name, {name: families[name]}) for name in families]
+                show(kind.title, HEADER, rows)
+                summary.append(_row(kind, kind.title, families))
+    if not options.families:
+        table("Generated services", HEADER, summary)

@@ -21,7 +21,7 @@ from prometheus_client import CollectorRegistry
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from benchmarks.report import MIB, table
+from benchmarks.report import MIB, show, table
 from limits_middleware import ENGINE, LimitsMiddleware, Policy, RoutePolicy, Rule
 from limits_middleware.asgi.body import Body
 
@@ -233,9 +233,10 @@ def main() -> None:
         ]
         for in_c, in_python in zip(*columns, strict=True)
     ]
-    table(
-        "Speed in process", ["Work", "Against", "Its time, µs", "C scanner", "Python scanner"], rows
-    )
+    header = ["Work", "Against", "Its time, µs", "C scanner", "Python scanner"]
+    show("All of the work", header, rows)
+    main_rows = [row for row in rows if not row[0].startswith(("the same", "2 MiB of"))]
+    table("Speed in process", header, main_rows)
 
 
 if __name__ == "__main__":

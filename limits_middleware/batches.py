@@ -99,9 +99,9 @@ class _Reader:
         self._reported = offset
         self._number = 1
         self._length = 0
-        # the line's bytes, as they were sent
         self._sent_as = sent_as
         self._sent = sent_as.bom
+        """The line's bytes, as they were sent."""
         self._line = bytearray()
         self.dropped: dict[int, SkippedLine] = {}
 

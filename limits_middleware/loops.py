@@ -107,9 +107,8 @@ class Ticker:
     def _run(self, loop: Loop) -> None:
         if loop is self._loop:
             self._loop = None
-            if self._tick() and self._loop is None:
-                self._loop = loop
-                loop.call_later(self._seconds, partial(self._run, loop))
+            if self._tick():
+                self.start()
 
 
 class Threads:

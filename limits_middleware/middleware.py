@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from inspect import iscoroutinefunction
+from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -148,7 +149,7 @@ class LimitsMiddleware(Guard):
         await self.gate.counts.reset(self._key_of(client), self._quotas_of(policy))
 
     def _key_of(self, client: object) -> ClientKey:
-        if self.gate.process.client == "address":
+        if self.gate.process.client == "address" or isinstance(client, IPv4Address | IPv6Address):
             return address_of({"client": (str(client).removesuffix("/64"), 0)})
         return key_of(client)
 

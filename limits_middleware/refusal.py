@@ -145,7 +145,7 @@ def format_amount(amount: float, unit: str) -> str:
             if amount % size == 0:
                 return f"{amount // size:,} {suffix}"
     if amount == 1 and unit.isalpha():
-        unit = unit.removesuffix("s")
+        unit = f"{unit[:-3]}y" if unit.endswith("ries") else unit.removesuffix("s")
     return f"{amount:,} {unit}"
 
 

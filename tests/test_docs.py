@@ -25,6 +25,7 @@ from limits_middleware.rules.options import (
     OPTIONS,
     PROCESS_SETTINGS,
     ROUTE_SETTINGS,
+    SETTINGS,
     ProcessSettings,
     RouteSettings,
 )
@@ -203,15 +204,16 @@ def test_links_lead_somewhere():
 
 
 def limits_page(page):
-    """The demo's own limits are on its page, and the others on theirs."""
+    """The demo's own limits are on its page, and the settings' defaults on the policy's."""
     policy = Policy()
     rows = {row["limit"]: row for row in policy.inventory(whole_table=True)}
     names = [n for n in policy.limits if hasattr(memory_service, n) == (page is DEMO_PAGE)]
+    of_settings = {f"DEFAULT_{name.upper()}" for name in SETTINGS if OPTIONS[name].is_public}
+    names = [name for name in names if name not in of_settings]
     before, rule, _ = page.read_text().rpartition("|---|---|---|---|\n")
     lines = []
     for row in (rows[name] for name in names):
         value = "off" if row["value"] is None else format_amount(row["value"], row["unit"])
-        value = "varies" if row["limit"] in ("DEFAULT_BUDGET", "DEFAULT_MAX_MEMORY") else value
         past = row["overflow"].replace("setting", "")
         lines.append(f"| {row['limit']} | {value} | {past} | {row['reason']} |\n")
     return "".join((before, rule, *lines))

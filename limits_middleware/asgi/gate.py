@@ -108,12 +108,13 @@ class Gate:
         if not guess:
             lane = lanes.named(OTHERS)
         elif part:
-            lane = lanes.chosen(f"{guess} ", part)
+            lane = lanes.chosen(f"{guess} ", part, self.capacity.clock())
         elif name:
             lane = lanes.named(name)
         else:
             parent, _, last = guess.rpartition("/")
-            lane = lanes.chosen(f"{parent}/", last, family=f"{scope['method']} {guess.count('/')}")
+            family = f"{scope['method']} {guess.count('/')}"
+            lane = lanes.chosen(f"{parent}/", last, self.capacity.clock(), family)
         if lane.route is not route:
             needs_thread = route.is_controlled and self.view.needs_thread(scope)
             lane.set_up(route, self.control.threads if needs_thread else None)

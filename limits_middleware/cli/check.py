@@ -20,7 +20,8 @@ from limits_middleware.scan.steps import STEP_BYTES
 
 
 def run(options: Namespace) -> int:
-    route, query = find_route(Policy.from_toml(options.policy).compiled.router, options.request)
+    compiled = Policy.from_toml(options.policy).compiled
+    route, query = find_route(compiled.router, options.request)
     try:
         with (
             nullcontext(sys.stdin.buffer)
@@ -28,7 +29,8 @@ def run(options: Namespace) -> int:
             else open(options.file or os.devnull, "rb") as file
         ):
             length = (b"content-length", b"%d" % os.fstat(file.fileno()).st_size)
-            inspection = Inspection(route.plan, BodyHeaders.read([*options.header, length]), query)
+            headers = BodyHeaders.read([*options.header, length])
+            inspection = Inspection(route.plan, headers, query, budget=compiled.process.budget)
             deque(inspect_whole(inspection, iter(partial(file.read, STEP_BYTES), b"")), maxlen=0)
     except OSError as error:
         raise UsageError(f"can't read {options.file}: {error.strerror}.") from None

@@ -60,11 +60,12 @@ def _treatment(served: Served, method: str, policy: Policy) -> dict[str, Any]:
     if method == "WS" and seats == "auto":
         seats = "none"
     seats = seats or str(route.settings.max_concurrent)
+    max_body = route.settings.max_body
     is_measured = process.max_memory < UNLIMITED and not probes and method != "WS"
     return {
         "route": served.match_for(method),
         "mode": route.settings.mode,
-        "max_body": format_amount(route.settings.max_body, "bytes"),
+        "max_body": format_amount(max_body, "bytes") if max_body < UNLIMITED else "none",
         "rules": sum(map(len, route.rules.values())),
         "seats": f"{seats}, and a thread" if served.needs_thread and route.is_controlled else seats,
         "memory": "measured" if is_measured else "not held",

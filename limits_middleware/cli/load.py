@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from shutil import get_terminal_size
 from time import perf_counter
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 import psutil
 
@@ -59,14 +59,21 @@ def run(options: Namespace) -> int:
     planner = Planner(policy, at_cap=options.at_cap, samples=samples)
     end = started + options.duration + options.overload * len(samples) * (LEAST_SECONDS + _SLACK)
     progress = _Progress()
-    gates = options.max_probe_ms, options.max_rss
     runner = Run(
-        target, options.concurrency, end, progress.show, probe, rss, *gates, options.duration > 0
+        target,
+        options.concurrency,
+        end,
+        progress.show,
+        probe=probe,
+        rss=rss,
+        max_probe_ms=options.max_probe_ms,
+        max_rss=options.max_rss,
+        keeps_to_time=options.duration > 0,
     )
     jobs = [*_jobs(options, policy, planner, runner)] if has_policy else []
     if options.overload:  # It comes last, since it may leave a backlog.
-        path = options.probe and "/" + options.probe.lstrip("/")
-        jobs += Overload(target, options.within, path, rss, progress.tell).jobs(planner.ordinary)
+        overload = Overload(target, options.within, options.probe, rss, progress.tell)
+        jobs += overload.jobs(planner.ordinary)
     jobs = [job for job in jobs if options.only in job.name]
     slow = [
         s for s in planner.scenarios if has_policy and s.kind == "slow" and options.only in s.name
@@ -171,7 +178,7 @@ def _meters(options: Namespace, target: Target) -> tuple[Meter, Meter]:
         ) from None
     probe = None
     if options.probe:
-        probe = partial(watch.probe, target, "/" + unquote(options.probe.lstrip("/")))
+        probe = partial(watch.probe, target, options.probe)
         if probe() is None:
             raise UsageError(f"the probe, GET {options.probe}, fails even without load.")
     try:

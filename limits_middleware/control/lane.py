@@ -85,6 +85,8 @@ class Lane(Seats):
     def __init__(self, name: str, family: str = "") -> None:
         super().__init__(Cap("max_concurrent", UNLIMITED))
         self.name = name
+        self.label = name
+        """Its name in the metrics, where a label stays for ever."""
         self.family = family
         """For a name that was guessed from a path: what it has in common with its likes."""
         self.is_established = True

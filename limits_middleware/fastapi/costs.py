@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import SchemaValidator
 
 from limits_middleware.fastapi.types import Kind, Type
+from limits_middleware.fastapi.values import FieldTable
 from limits_middleware.policy.schemas.shapes import reachable
 from limits_middleware.rules.amounts import UNLIMITED
 
@@ -38,6 +39,7 @@ class Costs:
         self.passing = {node: _always_passing(node) for node in self.nodes}
         """For each type, the classes whose values need no look at all."""
         self.instance_bytes = {node: _instance_bytes(node) for node in self.nodes if node.fields}
+        self.field_tables = {node: FieldTable(node.fields) for node in self.nodes}
         self.error_bytes = {node: _error_bytes(node) for node in self.nodes}
         self.largest_error = max(self.error_bytes.values())
         self._validators: dict[Type, SchemaValidator] = {}

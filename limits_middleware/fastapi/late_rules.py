@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from limits_middleware.fastapi.costs import Costs
 from limits_middleware.fastapi.lookahead import LookAhead
 from limits_middleware.fastapi.types import Kind, Type
-from limits_middleware.fastapi.values import ABSENT, SEQUENCES, branches_for, extras_of, find
+from limits_middleware.fastapi.values import ABSENT, SEQUENCES, branches_for, find
 from limits_middleware.refusal import LimitExceeded, place_of, pointer_to
 from limits_middleware.rules.table import ANYTHING
 from limits_middleware.scan.json.document import Document
@@ -42,6 +42,7 @@ class RuleCheck:
         pointer: str,
         parse: Callable[[str | bytes], Any] | None = None,
     ) -> None:
+        self._tables = costs.field_tables
         self._plans = plans
         self._pointer = pointer
         self._parse = parse
@@ -99,12 +100,13 @@ class RuleCheck:
 
     def _fields(self, node: Type, value: Any) -> Iterator[_Part]:
         is_by_name = self._parse is None and isinstance(value, dict)
-        for field in node.fields:
+        table = self._tables[node]
+        for field in node.fields if is_by_name else table.named_in(value):
             way, member = find(value, [[field.name]] if is_by_name else field.ways)
             yield field.type, member, tuple(field.ways[0] if is_by_name else way)
         if node.inner and isinstance(value, dict):
             names = {field.name for field in node.fields}
-            for key, member in extras_of(node, value).items():
+            for key, member in table.extras_in(value).items():
                 yield node.inner[0], ABSENT if key in names else member, (key,)
 
     def _judge(self, plan: Plan, value: Any, path: _Path) -> None:

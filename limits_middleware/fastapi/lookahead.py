@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from limits_middleware.fastapi.costs import BYTES_PER_LEVEL, ERROR_BYTES, JSON_TYPES, Costs
 from limits_middleware.fastapi.types import Kind, Type
-from limits_middleware.fastapi.values import ABSENT, SEQUENCES, branches_for, extras_of, find
+from limits_middleware.fastapi.values import ABSENT, SEQUENCES, branches_for, find
 from limits_middleware.rules.amounts import UNLIMITED
 
 # A step is the validation of one number, which takes at least 25 ns.
@@ -149,12 +149,14 @@ class LookAhead:
         self.instance_bytes += self._costs.instance_bytes.get(node, 0)
         total = None
         shown = value
-        missing = 0
-        for _, ways, inner, is_required, _ in node.fields:
+        table = self._costs.field_tables[node]
+        missing = table.required
+        for _, ways, inner, is_required, _ in table.named_in(value):
             way, member = find(value, ways)
             if member is ABSENT:
-                missing += is_required
-            elif type(member) not in self._passing[inner] and (found := self.look(inner, member)):
+                continue
+            missing -= is_required
+            if type(member) not in self._passing[inner] and (found := self.look(inner, member)):
                 total = _added(total, found, way[0])
                 if len(way) == 1 and found.shown is not member:
                     shown = value.copy() if shown is value else shown
@@ -163,7 +165,7 @@ class LookAhead:
             self._steps += _ERROR_STEPS * missing
             total = _added(total, Mistakes(ERROR_BYTES * missing, missing, (), value), None)
         if node.inner:
-            extras = extras_of(node, value)
+            extras = table.extras_in(value)
             found = self._members(zip(extras, repeat(node.inner[0]), extras.values()))
             if found:
                 total = _added(total, found, None)

@@ -7,7 +7,7 @@ from limits_middleware.fastapi.costs import Costs
 from limits_middleware.fastapi.lookahead import LookAhead
 from limits_middleware.fastapi.parameters import Parameter
 from limits_middleware.fastapi.types import Kind, Type
-from limits_middleware.policy.route import RoutePolicy, is_presets
+from limits_middleware.policy.route import RoutePolicy, is_presets_amount
 from limits_middleware.rules.names import LimitTable, resolve
 from limits_middleware.rules.rule import Rule
 from limits_middleware.scan.formats import format_named
@@ -20,7 +20,11 @@ def fitted(
     settings = dict(top.settings)
     fields = dict(top.fields)
     most = settings.get("max_body")
-    if max_body is not None and is_presets(most) and max_body < resolve(most, "bytes", names):
+    if (
+        max_body is not None
+        and is_presets_amount(most)
+        and max_body < resolve(most, "bytes", names)
+    ):
         settings["max_body"] = max_body
     format = format_named(settings.get("format", "json"))
     if body and body[0].is_json == format.flat:  # The app takes another format here.
@@ -42,7 +46,7 @@ def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> di
     declared = {way[0]: field for field in model.fields for way in field.ways}
     changed: dict[str, Rule] = {}
     for path, rule in fields.items():
-        if rule.default is None or not is_presets(rule.default) or "." in path:
+        if rule.default is None or not is_presets_amount(rule.default) or "." in path:
             continue
         pool = [path, *(other for other in fields if rule.pool and fields[other].pool == rule.pool)]
         name = next((name for name in pool if name in declared), None)

@@ -125,7 +125,9 @@ class RouteRules:
                 node
                 for node in nodes
                 if node.rules
-                if not is_scanned or node in hidden or not unfolded.judges(node)
+                if not (is_scanned and unfolded.judges(node))
+                or node in hidden
+                or _may_be_decoded_otherwise(parameter, node)
             ]
             for rule in (rule for node in hidden for rule in node.rules if rule.pool):
                 raise unusable(f"a map's keys or Json[...], for the pool {rule.pool!r}")
@@ -196,6 +198,11 @@ class RouteRules:
             alone = RoutePolicy("/", fields={"$": Rule(**options)})
             plans.append(compile_route(alone, _NO_SETTINGS, names, 0).plan)
         return plans
+
+
+def _may_be_decoded_otherwise(parameter: Parameter, node: Type) -> bool:
+    """The scanner reads a form as UTF-8. Starlette reads some of it as Latin-1, which is longer."""
+    return not parameter.is_json and any(rule.max_chars is not None for rule in node.rules)
 
 
 def _add_first(handler: Any, call: Any) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from limits_middleware.fastapi.types import Kind, Type, Way, ways_in
+from limits_middleware.fastapi.types import Field, Kind, Type, Way, ways_in
 
 ABSENT: Any = object()
 SEQUENCES = (list, tuple, set, frozenset, deque)
@@ -25,9 +25,26 @@ def find(value: Any, ways: list[Way]) -> tuple[Way, Any]:
     return ways[0], ABSENT
 
 
-def extras_of(node: Type, value: dict[Any, Any]) -> dict[Any, Any]:
-    known = {way[0] for field in node.fields for way in field.ways}
-    return {key: member for key, member in value.items() if key not in known}
+class FieldTable:
+    """A model's fields by their keys, so that work follows a value's size and not the model's."""
+
+    def __init__(self, fields: list[Field]) -> None:
+        self._fields = fields
+        self.required = sum(field.is_required for field in fields)
+        self._places: dict[str | int, list[int]] = {}
+        for place, field in enumerate(fields):
+            for way in field.ways:
+                self._places.setdefault(way[0], []).append(place)
+
+    def named_in(self, value: Any) -> list[Field]:
+        """The fields that the value may have, in the model's order."""
+        if not isinstance(value, dict) or 2 * len(value) >= len(self._fields):
+            return self._fields
+        places = {place for key in value for place in self._places.get(key, ())}
+        return [self._fields[place] for place in sorted(places)]
+
+    def extras_in(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: member for key, member in value.items() if key not in self._places}
 
 
 def branches_for(node: Type, value: Any) -> list[Type]:

@@ -162,16 +162,16 @@ class _Route:
         if format == "jsonl":
             self._set("max_line", "line", 4 * KIB)
         self._set("max_values", "values", 1024)
-        settings = _OF_JSON
+        tree = groups.get(group, Field())  # There is none if no call had arguments.
         if group == "fields":
-            self._bound_the_rest([groups[group]], settings)
-            self._arguments[group] = self._rules(group, groups[group])
+            self._bound_the_rest([tree])
+            self._arguments[group] = self._rules(group, tree)
         else:
             # An MCP route has no rules for other methods, and no route has one for any name.
-            rest = [groups[group].other, groups.get("methods") if group == "tools" else None]
-            by_name = groups[group].keys
-            self._bound_the_rest([*by_name.values()], settings, filter(None, rest))
-            rules = {name: self._rules(f"{group}.{name}", tree) for name, tree in by_name.items()}
+            rest = [tree.other, groups.get("methods") if group == "tools" else None]
+            by_name = tree.keys
+            self._bound_the_rest([*by_name.values()], filter(None, rest))
+            rules = {name: self._rules(f"{group}.{name}", one) for name, one in by_name.items()}
             self._arguments[group] = {name: found for name, found in rules.items() if found}
 
     def _learn_fields(self, formats: set[str]) -> None:
@@ -188,7 +188,11 @@ class _Route:
             tree.keys.setdefault(name, Field()).absorb(inner.item or Field())
         if form.other is not None:
             tree.other = (tree.other or Field()).absorb(form.other.item or Field())
-        self._bound_the_rest([tree], _OF_JSON)
+        if "form" in formats:  # One bound stands for both settings, so it may loosen neither.
+            both = ("max_string_bytes", "max_part_bytes")
+            tighter = min(self._in_force.get(setting, UNLIMITED) for setting in both)
+            self._in_force = self._in_force | {"max_string_bytes": tighter}
+        self._bound_the_rest([tree])
         if "form" in formats:  # Otherwise we know nothing of the files that a form may bring.
             self._arguments["max_part_bytes"] = self._arguments["max_string_bytes"]
         rules = self._rules("fields", tree)
@@ -206,6 +210,7 @@ class _Route:
         bodies = self._whole.sizes["body"]
         formats = set()
         for format, measure in seen.items():
+            # With few clients, nothing tells a mistake from a rare need unless it is very rare.
             seldom = bodies.samples // (20 if len(bodies.clients) > 2 else 1000)
             if len(measure.clients) > 1 or measure.samples > seldom:
                 formats.add(format)
@@ -214,13 +219,11 @@ class _Route:
                 self._learned.outliers.append(f"{self._name}: {count} of another format ({format})")
         return formats
 
-    def _bound_the_rest(
-        self, trees: list[Field], settings: Mapping[str, str], rest: Iterable[Field] = ()
-    ) -> None:
+    def _bound_the_rest(self, trees: list[Field], rest: Iterable[Field] = ()) -> None:
         """These settings are for fields that were never seen, or too seldom to be named."""
         unnamed = [f.other for tree in trees for f in tree.walk() if f.other and f.keys]
         fields = [inner for tree in (*unnamed, *rest) for inner in tree.walk()]
-        for overall, setting in settings.items():
+        for overall, setting in _OF_JSON.items():
             kinds = ("string",) if overall == "string" else ("array", "object")
             measures = [inner.sizes.get(kind) for inner in fields for kind in kinds]
             unplaced = self._whole.sizes.get(f"unplaced {overall}")
@@ -262,21 +265,18 @@ class _Route:
         strings = _joined(inner.sizes.get("string") for inner in tree.walk())
         seen = self._seen(strings, place="the query")
         self._comment("query", "*", seen.described("bytes"))
-        most = seen.cap(_UNSEEN_IN_A_QUERY)
-        return {"*": Rule(max_bytes=_written("max_bytes", most))} | self._flat("query", tree, most)
-
-    def _flat(self, group: str, tree: Field, bound: int) -> dict[str, Rule]:
-        rules = {}
+        bound = seen.cap(_UNSEEN_IN_A_QUERY, self._in_force.get("query max_bytes *", UNLIMITED))
+        rules = {"*": Rule(max_bytes=_written("max_bytes", bound))}
         for name, inner in tree.keys.items():
             options: dict[str, Any] = {}
             text = self._seen((inner.item or Field()).measure("string"), "string", name)
             if _needs_a_rule(text, bound):
-                options["max_bytes"] = self._cap(group, "max_bytes", (name,), text)
-                self._comment(group, flat_name(name), text.described("bytes"))
+                options["max_bytes"] = self._cap("query", "max_bytes", (name,), text)
+                self._comment("query", flat_name(name), text.described("bytes"))
             repeats = self._seen(inner.measure("array"), "container", name)
             if repeats.size > 1:
-                options["max_count"] = self._cap(group, "max_count", (name,), repeats)
-                self._comment(group, flat_name(name), repeats.described("items"))
+                options["max_count"] = self._cap("query", "max_count", (name,), repeats)
+                self._comment("query", flat_name(name), repeats.described("items"))
             if options:
                 rules[flat_name(name)] = Rule(**options)
         return rules

@@ -18,9 +18,8 @@ from limits_middleware.learn.learning import ENOUGH
 from limits_middleware.learn.measuring import Measuring, Sample
 from limits_middleware.learn.tree import RouteSizes
 
-# of the time that passes; seconds
-_CPU_SHARE = 0.005
-_CPU_SAVED_UP = 0.75
+_CPU_SHARE = 0.005  # of the time that passes
+_CPU_SAVED_UP = 0.75  # seconds, so that the first requests are all looked at
 _COPYING = 50e-6  # seconds that a sample costs the event loop
 _OVERDRAFT = 0.05  # seconds, for samples that were taken while there was some left
 _FIRST_SAMPLES = 200

@@ -68,7 +68,7 @@ MAX_VALIDATION_ERRORS = cut("MAX_VALIDATION_ERRORS", 10, "items",
 
 # Recording sizes.
 RECORD_MEMORY = dropped("RECORD_MEMORY", 128 * MIB, "bytes",
-    "Copies of bodies, and their parse; past it only a body's size is recorded.")
+    "Copies of bodies; past it only a body's size is recorded.")
 MAX_RECORDED_PATHS = dropped("MAX_RECORDED_PATHS", 10_000, "items",
     "Routes and fields that one process records by name.")
 

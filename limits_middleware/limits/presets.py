@@ -45,27 +45,28 @@ LLM_MAX_CHOICES = refused("LLM_MAX_CHOICES", 128, "items",
 LLM_MAX_ARGUMENTS_BYTES = refused("LLM_MAX_ARGUMENTS_BYTES", 16 * KIB, "bytes",
     "The arguments for a chat template, or for a media processor.", "Send fewer.")
 LLM_MAX_UPLOAD_BYTES = refused("LLM_MAX_UPLOAD_BYTES", 512 * MIB, "bytes",
-    "An uploaded file or recording. It follows LLM_MAX_FILE_BYTES, if that is changed.",
+    "An uploaded file or recording. It follows LLM_MAX_FILE_BYTES.",
     "Split or compress the file.")
 LLM_MAX_UPLOAD_BODY = refused("LLM_MAX_UPLOAD_BODY", 513 * MIB, "bytes",
-    "The request that carries an upload. It follows LLM_MAX_BODY, if that is changed.",
+    "The request that carries an upload. It follows LLM_MAX_BODY.",
     "Split or compress the file.")
 LLM_MAX_BATCH_BODY = refused("LLM_MAX_BATCH_BODY", 256 * MIB, "bytes",
-    "A batch of requests. It follows LLM_MAX_BODY, if that is changed.", "Split the batch.")
+    "A batch of requests. It follows LLM_MAX_BODY.", "Split the batch.")
 LLM_MAX_BATCH_TEXT_BYTES = refused("LLM_MAX_BATCH_TEXT_BYTES", 256 * MIB, "bytes",
-    "All its texts. It follows LLM_MAX_TOTAL_TEXT_BYTES, if that is changed.", "Split the batch.")
+    "All its texts. It follows LLM_MAX_TOTAL_TEXT_BYTES.", "Split the batch.")
 LLM_MAX_BATCH_FILE_BYTES = refused("LLM_MAX_BATCH_FILE_BYTES", 256 * MIB, "bytes",
-    "All its files. It follows LLM_MAX_TOTAL_FILE_BYTES, if that is changed.", "Split the batch.")
+    "All its files. It follows LLM_MAX_TOTAL_FILE_BYTES.", "Split the batch.")
 LLM_MAX_BATCH_FILES = refused("LLM_MAX_BATCH_FILES", 500_000, "items",
-    "Its files and links. It follows LLM_MAX_FILES, if that is changed.", "Split the batch.")
+    "Its files and links. It follows LLM_MAX_FILES.", "Split the batch.")
 LLM_MAX_BATCH_PIXELS = refused("LLM_MAX_BATCH_PIXELS", 20_000_000_000, "pixels",
-    "All its images. It follows LLM_MAX_TOTAL_PIXELS, if that is changed.", "Split the batch.")
+    "All its images. It follows LLM_MAX_TOTAL_PIXELS.", "Split the batch.")
 LLM_MAX_BATCH_VALUES = refused("LLM_MAX_BATCH_VALUES", 1_500_000, "items",
     "Its models, output limits and files, which each take a closer look.", "Split the batch.")
 
 
-def _following(own: int, other: Limit) -> Callable[[Mapping[str, int]], int]:
-    return lambda given: own if given[other.name] is other else given[other.name]
+def _following(own: Limit, other: Limit) -> Callable[[Mapping[str, int]], int]:
+    """It keeps its own amount until the other is changed."""
+    return lambda given: int(own) if given[other.name] is other else given[other.name]
 
 
 def _below_output(given: Mapping[str, int]) -> int:
@@ -75,11 +76,11 @@ def _below_output(given: Mapping[str, int]) -> int:
 
 FOLLOWING = {
     "LLM_MAX_THINKING_TOKENS": _below_output,
-    "LLM_MAX_UPLOAD_BYTES": _following(LLM_MAX_UPLOAD_BYTES + 0, LLM_MAX_FILE_BYTES),
-    "LLM_MAX_UPLOAD_BODY": _following(LLM_MAX_UPLOAD_BODY + 0, LLM_MAX_BODY),
-    "LLM_MAX_BATCH_BODY": _following(LLM_MAX_BATCH_BODY + 0, LLM_MAX_BODY),
-    "LLM_MAX_BATCH_TEXT_BYTES": _following(LLM_MAX_BATCH_TEXT_BYTES + 0, LLM_MAX_TOTAL_TEXT_BYTES),
-    "LLM_MAX_BATCH_FILE_BYTES": _following(LLM_MAX_BATCH_FILE_BYTES + 0, LLM_MAX_TOTAL_FILE_BYTES),
-    "LLM_MAX_BATCH_FILES": _following(LLM_MAX_BATCH_FILES + 0, LLM_MAX_FILES),
-    "LLM_MAX_BATCH_PIXELS": _following(LLM_MAX_BATCH_PIXELS + 0, LLM_MAX_TOTAL_PIXELS),
+    "LLM_MAX_UPLOAD_BYTES": _following(LLM_MAX_UPLOAD_BYTES, LLM_MAX_FILE_BYTES),
+    "LLM_MAX_UPLOAD_BODY": _following(LLM_MAX_UPLOAD_BODY, LLM_MAX_BODY),
+    "LLM_MAX_BATCH_BODY": _following(LLM_MAX_BATCH_BODY, LLM_MAX_BODY),
+    "LLM_MAX_BATCH_TEXT_BYTES": _following(LLM_MAX_BATCH_TEXT_BYTES, LLM_MAX_TOTAL_TEXT_BYTES),
+    "LLM_MAX_BATCH_FILE_BYTES": _following(LLM_MAX_BATCH_FILE_BYTES, LLM_MAX_TOTAL_FILE_BYTES),
+    "LLM_MAX_BATCH_FILES": _following(LLM_MAX_BATCH_FILES, LLM_MAX_FILES),
+    "LLM_MAX_BATCH_PIXELS": _following(LLM_MAX_BATCH_PIXELS, LLM_MAX_TOTAL_PIXELS),
 }

@@ -17,7 +17,9 @@ from limits_middleware.dialects import DIALECTS
 from limits_middleware.load.payloads import size_of, stream
 from limits_middleware.load.scenario import Scenario
 
+REQUEST_TIMEOUT = 60  # seconds
 _KEPT = 4096  # of an answer; ours are shorter
+_OF_THE_BODY = (b"content-type", b"content-encoding", b"content-length", b"transfer-encoding")
 _RPC_ERROR = re.compile(rb'"error":\s*\{\s*"(?:code|message)"|"isError":\s*true')
 TRICKLED = 600  # bytes that a stalled upload keeps back, to send one each second
 
@@ -77,8 +79,8 @@ async def send(
     target: Target,
     scenario: Scenario,
     *,
-    chunked: bool,
-    timeout: float,
+    chunked: bool = False,
+    timeout: float = REQUEST_TIMEOUT,
     outcome: Outcome | None = None,
 ) -> Outcome:
     """Give an ``outcome`` to follow its progress."""
@@ -129,15 +131,20 @@ async def _upload(
     outcome: Outcome,
 ) -> None:
     size = size_of(scenario.body)
-    headers = [(b"host", target.authority.encode("idna")), *target.headers]
-    headers += [
-        (b"accept", b"application/json, text/event-stream"),
-        (b"content-type", scenario.content_type),
-    ]
-    headers += [(b"content-encoding", scenario.encoding)] if scenario.encoding else []
-    headers += [
-        (b"transfer-encoding", b"chunked") if outcome.chunked else (b"content-length", b"%d" % size)
-    ]
+    usual = {
+        b"host": target.authority.encode("idna"),
+        b"accept": b"application/json, text/event-stream",
+    }
+    # A user's header replaces a usual one. But only we know how each payload is written.
+    headers = [*(usual | dict(target.headers)).items()]
+    headers = [header for header in headers if header[0] not in _OF_THE_BODY]
+    headers.append((b"content-type", scenario.content_type))
+    if scenario.encoding:
+        headers.append((b"content-encoding", scenario.encoding))
+    if outcome.chunked:
+        headers.append((b"transfer-encoding", b"chunked"))
+    else:
+        headers.append((b"content-length", b"%d" % size))
     path = target.path_of(scenario)
     stop = {"slow": 1, "abandoned": size // 2, "stalled": size - TRICKLED}.get(scenario.kind, size)
     with suppress(OSError):  # the answer may still be there to read

@@ -15,7 +15,7 @@ from secrets import randbelow, token_hex
 from time import perf_counter
 
 from limits_middleware.limits.limit import MIB
-from limits_middleware.load.client import TRICKLED, Outcome, Target, send
+from limits_middleware.load.client import REQUEST_TIMEOUT, TRICKLED, Outcome, Target, send
 from limits_middleware.load.judging import (
     FAILED,
     HELD,
@@ -29,7 +29,7 @@ from limits_middleware.load.judging import (
     together,
     trouble_with,
 )
-from limits_middleware.load.runner import REQUEST_TIMEOUT, Job
+from limits_middleware.load.runner import Job
 from limits_middleware.load.scenario import Ordinary, Scenario
 from limits_middleware.rules.options import ProcessSettings
 
@@ -37,10 +37,9 @@ _MOST_CONNECTIONS = 900
 _MOST_BUSY = 200
 _LARGEST_UPLOAD = 64 * MIB
 _BYTES_A_SECOND = 400e6
-# seconds
-_SETTLING = 0.2
-_PATIENCE = 3.0
-_BUSY_FOR = 2.0
+_SETTLING = 0.2  # seconds for the server to notice a change
+_PATIENCE = 3.0  # seconds after which an upload that doesn't move is stuck
+_BUSY_FOR = 2.0  # seconds
 _TOO_MUCH_ROOM = "it was never refused: test with a smaller max_spool and budget, and no proxy"
 _TOO_LONG_A_WAIT = "an upload would wait too long for its refusal: test with a shorter max_wait"
 _SAME_CLIENT = "it can't pass for a second client here: give --polite-header"
@@ -80,9 +79,9 @@ def neighbour_jobs(
         pair = _Pair(noisy, polite, best, process, "a neighbour that stalls its uploads")
         waiting = 0 if process.max_spool else best.route.settings.max_wait
         if not fitness(best)[0]:
-            yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_MUCH_ROOM), 0)
+            yield Job.skipped(pair.scenario, _TOO_MUCH_ROOM, "served")
         elif waiting > REQUEST_TIMEOUT:
-            yield Job(pair.scenario.name, 0, partial(pair.give_up, _TOO_LONG_A_WAIT), 0)
+            yield Job.skipped(pair.scenario, _TOO_LONG_A_WAIT, "served")
         else:
             seconds = 2 + room / _BYTES_A_SECOND + waiting
             yield Job(pair.scenario.name, seconds, partial(pair.hoard, room), 0, writes=2)
@@ -110,7 +109,7 @@ class _Pair:
         self.scenario: Scenario = replace(asked, name=f"{asked.route}: {name}")
         self._tasks: list[asyncio.Task[Outcome]] = []
 
-    async def give_up(self, advice: str, seconds: float = 0) -> Result:
+    def _give_up(self, advice: str) -> Result:
         return result_of(self.scenario, [], Finding(INCONCLUSIVE, advice), "served")
 
     async def _rehearse(self, polite: Target) -> Result | None:
@@ -120,7 +119,7 @@ class _Pair:
         finding = trouble_with(alone)
         if finding is None and self._ordinary.route.settings.max_body < 2**30:
             # Without a guard, the server would keep all that we send in memory.
-            outcome = await send(self._noisy, too_large, chunked=False, timeout=REQUEST_TIMEOUT)
+            outcome = await send(self._noisy, too_large)
             if status_of(outcome) != 413 and not (finding := trouble_with(outcome)):
                 return result_of(
                     self.scenario,
@@ -132,14 +131,14 @@ class _Pair:
 
     async def hoard(self, room: int, seconds: float) -> Result:
         if self._polite is None:
-            return await self.give_up(_SAME_CLIENT)
+            return self._give_up(_SAME_CLIENT)
         result = await self._rehearse(self._polite)
         if result:
             return result
         try:
             fill = self._fill_disk if self._process.max_spool else self._fill_memory
             if not await fill(room):
-                return await self.give_up(_TOO_MUCH_ROOM)
+                return self._give_up(_TOO_MUCH_ROOM)
             stalled = sum(not task.done() for task in self._tasks)
             answers = [await self._ask(self._polite)]
             return self._judged(
@@ -184,7 +183,7 @@ class _Pair:
         """Send all but its end. False if the server stops reading it."""
         outcome = Outcome(chunked=False)
         moved = perf_counter()
-        sending = send(self._noisy, upload, chunked=False, timeout=TRICKLED, outcome=outcome)
+        sending = send(self._noisy, upload, timeout=TRICKLED, outcome=outcome)
         task = asyncio.create_task(sending)
         self._tasks.append(task)
         while (sent := outcome.sent) < size - TRICKLED and not task.done():
@@ -206,7 +205,7 @@ class _Pair:
                 await asyncio.sleep(0.1)
 
         if self._polite is None:
-            return await self.give_up(_SAME_CLIENT)
+            return self._give_up(_SAME_CLIENT)
         alone = await self._ask(self._polite)
         if not alone.is_success:
             finding = trouble_with(alone) or Finding(INCONCLUSIVE, NEEDS_A_SAMPLE)
@@ -255,7 +254,7 @@ class _Pair:
         return f"; both sent the same {name.decode()}, which is the policy's client"
 
     async def _ask(self, target: Target) -> Outcome:
-        return await send(target, self.scenario, chunked=False, timeout=REQUEST_TIMEOUT)
+        return await send(target, self.scenario)
 
     async def _stop(self) -> None:
         for task in self._tasks:

@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from limits_middleware.load.client import Outcome, Target, send
+from limits_middleware.load.client import REQUEST_TIMEOUT, Outcome, Target, send
 from limits_middleware.load.judging import (
     FAILED,
     HELD,
@@ -18,10 +18,10 @@ from limits_middleware.load.judging import (
     result_of,
     status_of,
 )
-from limits_middleware.load.runner import REQUEST_TIMEOUT, Job
+from limits_middleware.load.runner import Job
 from limits_middleware.load.scenario import Ordinary, Scenario
-from limits_middleware.load.traffic import on_schedule, writes_by_time
-from limits_middleware.load.watch import Sampler
+from limits_middleware.load.traffic import NEAR_THE_RATE, on_schedule, writes_by_time
+from limits_middleware.load.watch import Sampler, probe_request
 
 # Each is a multiple of the capacity, and its seconds. A guard gets some time to notice.
 STAGES = ((0.5, 4.0), (2.0, 12.0), (3.0, 8.0))
@@ -29,10 +29,8 @@ _JUDGED = 0.4  # the last part of each stage
 _AT_ONCE = (1, 4, 16, 64, 256)
 _STEP_SECONDS = 1.5
 _GAIN = 1.25
-# shares
-_LEAST_GOODPUT = 0.5
-_LEAST_PROBES = 0.9
-_NEAR_THE_RATE = 0.8
+_LEAST_GOODPUT = 0.5  # of the capacity
+_LEAST_PROBES = 0.9  # of those that were sent
 _PROBES_A_SECOND = 5
 LEAST_SECONDS = len(_AT_ONCE) * _STEP_SECONDS + sum(seconds + 1 for _, seconds in STAGES)
 
@@ -56,7 +54,7 @@ class Overload:
 
     async def _run(self, request: Scenario, seconds: float) -> Result:
         # This also waits for the backlog of an earlier sample.
-        first = await send(self.target, request, chunked=False, timeout=REQUEST_TIMEOUT)
+        first = await send(self.target, request)
         if not first.is_success:
             return result_of(request, [first], judge(request, first))
         capacity, latency = await self._find_capacity(request)
@@ -76,9 +74,7 @@ class Overload:
 
         async def client() -> None:
             while perf_counter() < started + _STEP_SECONDS:
-                outcomes.append(
-                    await send(self.target, request, chunked=False, timeout=REQUEST_TIMEOUT)
-                )
+                outcomes.append(await send(self.target, request))
 
         best = 0.0
         latency = 0.0
@@ -107,9 +103,7 @@ class Overload:
         async def probe() -> list[Outcome]:
             if self.probe_path is None:
                 return []
-            path, _, query = self.probe_path.partition("?")
-            asking = Scenario("", "GET", path, query=query)
-            root = replace(self.target, prefix="")
+            root, asking = probe_request(self.target, self.probe_path)
             return (await on_schedule(root, asking, _PROBES_A_SECOND, self.within, seconds))[0]
 
         with Sampler(self.rss) as rss:
@@ -142,9 +136,9 @@ def _judge(capacity: float, stages: list[dict[str, Any]], outcomes: Sequence[Out
         return Finding(FAILED, "server error")
     if any(status_of(outcome) == 429 for outcome in outcomes):
         return Finding(INCONCLUSIVE, "a quota refused it first: raise that for the test")
-    if light["goodput"] < _NEAR_THE_RATE * light["offered"]:
+    if light["goodput"] < NEAR_THE_RATE * light["offered"]:
         return Finding(INCONCLUSIVE, "it is late at half its capacity: raise --within")
-    if any(s["offered"] < _NEAR_THE_RATE * s["times"] * capacity for s in heavy):
+    if any(s["offered"] < NEAR_THE_RATE * s["times"] * capacity for s in heavy):
         why = "the tool couldn't send that fast, and may itself have been late: try a slower route"
         return Finding(INCONCLUSIVE, why)
     if any(stage["goodput"] < _LEAST_GOODPUT * capacity for stage in heavy):

@@ -111,15 +111,8 @@ def written(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def form(
-    name: str,
-    value: Payload,
-    count: int = 1,
-    last: "Payload | None" = None,
-    *,
-    is_file: bool = False,
-) -> Payload:
-    final = part(name, value if last is None else last, is_file=is_file) if count else b""
+def form(name: str, value: Payload, count: int, last: Payload, *, is_file: bool) -> Payload:
+    final = part(name, last, is_file=is_file) if count else b""
     return (
         Repeat(part(name, value, is_file=is_file), max(count - 1, 0)),
         final,

@@ -8,7 +8,7 @@ from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
-from limits_middleware.load.client import Outcome, Target, send
+from limits_middleware.load.client import REQUEST_TIMEOUT, Outcome, Target, send
 from limits_middleware.load.judging import (
     FAILED,
     HELD,
@@ -25,7 +25,6 @@ from limits_middleware.load.scenario import Scenario
 from limits_middleware.load.sockets import converse
 from limits_middleware.load.watch import Sampler
 
-REQUEST_TIMEOUT = 60
 _SLOW_MARGIN = 3  # seconds past its deadline, after which a slow body counts as never cut
 _KEPT_BACK = 0.03  # of the time, for a scenario that overruns
 
@@ -40,6 +39,15 @@ class Job(NamedTuple):
     """Its part of the time that is to spare."""
     writes: float = 0
     """The most requests that it sends which the app may store. It is infinite if time decides."""
+
+    @classmethod
+    def skipped(cls, scenario: Scenario, advice: str, expected: str) -> "Job":
+        """It sends nothing, and its result says why."""
+
+        async def give_advice(seconds: float) -> Result:
+            return result_of(scenario, [], Finding(INCONCLUSIVE, advice), expected)
+
+        return cls(scenario.name, 0, give_advice, 0)
 
 
 @dataclass(frozen=True)
@@ -114,9 +122,7 @@ class Run:
             if scenario.method == "WS":
                 outcomes.append(await converse(self.target, scenario, REQUEST_TIMEOUT))
             else:
-                outcomes.append(
-                    await send(self.target, scenario, chunked=chunked, timeout=REQUEST_TIMEOUT)
-                )
+                outcomes.append(await send(self.target, scenario, chunked=chunked))
             return perf_counter() - started
 
         async def sender(needs: float) -> None:
@@ -131,7 +137,7 @@ class Run:
 
     async def _slow(self, scenario: Scenario) -> Result:
         needed = scenario.patience + _SLOW_MARGIN
-        timeout = min(needed, max(self.end - perf_counter(), 1))
+        timeout = min(needed, max(self.end - perf_counter(), 1)) if self.keeps_to_time else needed
         sends = (send(self.target, scenario, chunked=c, timeout=timeout) for c in (False, True))
         outcomes = await asyncio.gather(*sends)
         for outcome in outcomes:

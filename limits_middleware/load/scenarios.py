@@ -32,8 +32,8 @@ from limits_middleware.scan.plan import Format
 _LARGEST_PAYLOAD = 2**31
 _LARGEST_BOMB = 2**30
 _BOMB_PIXELS = 12_000 * 9_000
-# on loopback, for an estimate of the time
-_PER_REQUEST = 0.004
+# The next two estimate a scenario's time on loopback.
+_PER_REQUEST = 0.004  # seconds
 _BYTES_A_SECOND = 400e6
 _SAMPLE_UUID = "00000000-0000-0000-0000-000000000001"
 _NICKNAMES = {"max_depth": "deep nesting", "max_values": "a flood of tiny values"}
@@ -48,7 +48,7 @@ class Planner:
         self.ordinary: list[Ordinary] = []
         self._at_cap = at_cap
         self._tried: set[object] = set()
-        # by the latest inspection
+        # The next two are of the latest inspection.
         self._read = 0
         self._seconds = 0.0
         compiled = policy.compiled
@@ -89,11 +89,8 @@ class Planner:
         self._settings = route.settings
         self._sample = sample
         self._build = Builder(sample, name, route.plan.format)
-        if is_given:
-            self._tried -= {
-                route,
-                (route.settings, sample.method != "WS"),
-            }  # a valid request says more than a made-up one
+        if is_given:  # A valid request says more than a made-up one.
+            self._tried -= {route, (route.settings, sample.method != "WS")}
         if sample.method != "WS":
             self.ordinary.append(Ordinary(route, self._build.ordinary(), is_given))
         if is_given and sample.method != "WS":
@@ -107,8 +104,7 @@ class Planner:
         base = self._build.base
         if route in self._tried:  # one payload shows that a further match leads to the same route
             if base.method != "GET":
-                build = self._build.for_settings()["max_body"]
-                self._add_cap("max_body", "max_body", route.settings.max_body, build)
+                self._add_max_body()
             return
         self._tried.add(route)
         for group, rules in route.rules.items():
@@ -169,9 +165,7 @@ class Planner:
             if is_http:
                 self._add_unfinished()
         else:  # one payload shows that this route has those settings too
-            self._add_cap(
-                "max_body", "max_body", settings.max_body, self._build.for_settings()["max_body"]
-            )
+            self._add_max_body()
         room = min(settings.max_body, _LARGEST_BOMB // 8) * 7 // 8  # what a whole-body cap lets in
         for option, value, name in (
             ("max_bytes", string(room), "a huge string"),
@@ -190,6 +184,10 @@ class Planner:
                         option,
                         [self._build.grown(group, rule.path, value)],
                     )
+
+    def _add_max_body(self) -> None:
+        build = self._build.for_settings()["max_body"]
+        self._add_cap("max_body", "max_body", self._settings.max_body, build)
 
     def _add_unfinished(self) -> None:
         base = replace(

@@ -70,9 +70,8 @@ async def _exchange(socket: ClientConnection, scenario: Scenario, outcome: Outco
             return
         code = closed.rcvd.code
         reason = closed.rcvd.reason
-        outcome.status = _STATUSES.get(
-            code - 3000 if code > 4000 else code, 200
-        )  # daphne adds 3000
+        standard_code = code - 3000 if code > 4000 else code  # daphne adds 3000.
+        outcome.status = _STATUSES.get(standard_code, 200)
         name, is_ours, _ = reason.partition(": ")
         outcome.start = reason.encode()
         outcome.closed_for = name if is_ours and name.isidentifier() and code != 1011 else ""

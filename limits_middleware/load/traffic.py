@@ -21,7 +21,7 @@ from limits_middleware.load.judging import (
     status_of,
     trouble_with,
 )
-from limits_middleware.load.runner import REQUEST_TIMEOUT, Job
+from limits_middleware.load.runner import Job
 from limits_middleware.load.scenario import Ordinary, Scenario
 from limits_middleware.refusal import format_amount
 from limits_middleware.rules.quotas import Quota
@@ -31,9 +31,8 @@ _MOST_BYTES = 2 * GIB
 _PER_REQUEST = 0.002
 _BYTES_A_SECOND = 200e6
 _LEAST_AT_A_RATE = 3.0  # seconds
-# shares
-_NEAR_THE_RATE = 0.8
-_MOST_LATE = 0.1
+NEAR_THE_RATE = 0.8  # A run that offers less than this share of its rate proves nothing.
+_MOST_LATE = 0.1  # of the answers
 _ANOTHER_PLAN = "its answers announce a larger quota than the policy's: give its plan as --policy"
 
 
@@ -60,12 +59,10 @@ def quota_jobs(
             request = replace(request, name=f"{request.route}: a quota of {spelled}")
             allowed = quota.amount // size if quota.unit == "bytes" else quota.amount
             if not (one.is_sample or made_up):
-                yield Job(
-                    request.name, 0, partial(_give_up, request, "a quota needs a --sample"), 0
-                )
+                yield Job.skipped(request, "a quota needs a --sample", "429 quota")
             elif allowed > _MOST_REQUESTS or (quota.unit == "bytes" and quota.amount > _MOST_BYTES):
                 advice = "the quota is too large to use up: test with a smaller one"
-                yield Job(request.name, 0, partial(_give_up, request, advice), 0)
+                yield Job.skipped(request, advice, "429 quota")
             else:
                 seconds = (
                     allowed * _PER_REQUEST
@@ -73,10 +70,6 @@ def quota_jobs(
                 )
                 run = partial(_use_up, new_client(), request, quota, allowed, concurrency, end)
                 yield Job(request.name, seconds, run, 0, (allowed + 1) * request.may_write)
-
-
-async def _give_up(request: Scenario, advice: str, seconds: float) -> Result:
-    return result_of(request, [], Finding(INCONCLUSIVE, advice), "429 quota")
 
 
 async def _use_up(
@@ -94,7 +87,7 @@ async def _use_up(
         )
 
     async def send_one() -> None:
-        outcome = await send(target, request, chunked=False, timeout=REQUEST_TIMEOUT)
+        outcome = await send(target, request)
         outcomes.append(outcome)
         announced = _announced(outcome, quota)
         if is_refused(outcome):
@@ -169,7 +162,7 @@ async def on_schedule(
     sends = list[asyncio.Task[Outcome]]()
     while (due := len(sends) / rate) < seconds and (passed := perf_counter() - started) < seconds:
         await asyncio.sleep(due - passed)
-        sends.append(asyncio.create_task(send(target, request, chunked=False, timeout=within)))
+        sends.append(asyncio.create_task(send(target, request, timeout=within)))
     passed = max(perf_counter() - started, seconds)
     outcomes = await asyncio.gather(*sends)
     for outcome in outcomes:
@@ -187,7 +180,7 @@ async def _offer(
     finding = next((t for t in troubles if t.outcome == FAILED), None)
     offered = len(outcomes) / passed
     goodput = good / passed
-    if finding is None and offered < _NEAR_THE_RATE * rate:
+    if finding is None and offered < NEAR_THE_RATE * rate:
         finding = Finding(INCONCLUSIVE, "this machine can't send so many: lower --rate")
     elif finding is None and late > _MOST_LATE * len(outcomes):
         finding = Finding(FAILED, "over a tenth of the answers were late")

@@ -1,18 +1,21 @@
 """What the load does to the server: a probe's latency, and the peak RSS."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from time import monotonic
 from typing import Self
+from urllib.parse import unquote
 
 import psutil
 
 from limits_middleware.load.client import Target, send
 from limits_middleware.load.scenario import Scenario
 
-_PROBE_TIMEOUT = 60
+_LISTED_EVERY = 1  # seconds; finding a process's children reads the list of all processes
 
 
 class Sampler(threading.Thread):
@@ -45,22 +48,34 @@ class Sampler(threading.Thread):
                 return
 
 
+def probe_request(target: Target, path: str) -> tuple[Target, Scenario]:
+    """A probe's path starts at the server's root, whatever prefix the URL has."""
+    path, _, query = path.lstrip("/").partition("?")
+    return replace(target, prefix=""), Scenario("", "GET", f"/{unquote(path)}", query=query)
+
+
 def probe(target: Target, path: str) -> float | None:
     """The seconds that a GET takes; None if it fails. Call it where no event loop is running."""
-    request = Scenario("", "GET", path.partition("?")[0], query=path.partition("?")[2])
-    sending = send(replace(target, prefix=""), request, chunked=False, timeout=_PROBE_TIMEOUT)
-    outcome = asyncio.run(sending)
+    outcome = asyncio.run(send(*probe_request(target, path)))
     return outcome.seconds if 0 < (outcome.status or 0) < 400 else None
 
 
 def rss_meter(pid: int) -> Callable[[], float | None]:
     """Raises psutil.Error if there is no such process."""
     parent = psutil.Process(pid)
-    family = [parent, *parent.children(recursive=True)]
+    family: list[psutil.Process] = []
+    listed_at = -math.inf
 
     def measure() -> float | None:
-        with suppress(psutil.Error):
-            return sum(process.memory_info().rss for process in family)
-        return None
+        nonlocal listed_at
+        if monotonic() - listed_at > _LISTED_EVERY:
+            listed_at = monotonic()
+            with suppress(psutil.Error):
+                family[:] = [parent, *parent.children(recursive=True)]
+        total = 0
+        for process in family:
+            with suppress(psutil.Error):  # A worker may end, and another take its place.
+                total += process.memory_info().rss
+        return total or None
 
     return measure

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, ref
 
 import psutil
 
@@ -25,7 +25,7 @@ except ImportError as error:
     raise ImportError("metrics need an extra. In a checkout: pip install '.[metrics]'") from error
 
 from limits_middleware.control.control import Control
-from limits_middleware.observe.gauges import GAUGES, LEVELS, ROUTE_GAUGES, ByRoute
+from limits_middleware.observe.gauges import GAUGES, Reading
 from limits_middleware.observe.usage import BUCKETS, Usage, label_of
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.route import shown_name
@@ -36,8 +36,8 @@ _USAGE_LABELS = ("route", "path", "limit")
 _BATCH = 1024  # requests
 _DELAY = 0.05  # seconds
 _LOOK_EVERY = 1  # seconds, for workers that have died
-# so a quiet worker's metrics are never behind
-_WRITE_EVERY = 0.01
+# A change is written at once if writes are this rare, so a quiet worker is never behind.
+_WRITE_EVERY = 0.01  # seconds
 _WRITES_SAVED_UP = 50
 
 
@@ -64,12 +64,22 @@ class _UpToDate(Collector):
         return self._metric.collect()
 
 
+def _gauge(name: str, reading: Reading) -> Gauge:
+    return Gauge(
+        name,
+        reading.help,
+        ["route"] if reading.is_by_route else [],
+        registry=None,
+        multiprocess_mode="livesum" if reading.adds_up else "livemax",
+    )
+
+
 class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._lock = threading.RLock()
         self._admitted: dict[Route, _Admitted] = {}
         self._unwritten = 0
-        self._followers: list[_Follower] = []
+        self.followers: list[_Follower] = []
         self._is_shared = bool(_shared_folder())
         self._written_until = self._next_look = 0.0
         self._timer: threading.Timer | None = None
@@ -89,26 +99,13 @@ class Metrics:
             "limits_wait_seconds", "How long the admitted requests that had to wait did so.",
             ("route",), buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30), registry=None,
         )  # fmt: skip
-        self._route_gauges = {
-            Gauge(name, text, ("route",), registry=None, multiprocess_mode="livesum"): read
-            for name, (text, read) in ROUTE_GAUGES.items()
-        }
-        self._levels = {
-            Gauge(name, text, labels, registry=None, multiprocess_mode="livemax"): read
-            for name, (text, labels, read) in LEVELS.items()
-        }
         self._store_down = Gauge(
             "limits_quota_store_down", "Processes that count for themselves, as their store fails.",
             registry=None, multiprocess_mode="livesum",
         )  # fmt: skip
-        self._gauges = {
-            Gauge(name, text, registry=None, multiprocess_mode="livesum"): read
-            for name, (text, read) in GAUGES.items()
-        }
-        for metric in (
-            *(self._decisions, self._usage, self._near, self._waits, self._store_down),
-            *(*self._route_gauges, *self._levels, *self._gauges),
-        ):
+        self._gauges = {_gauge(name, reading): reading for name, reading in GAUGES.items()}
+        counted = (self._decisions, self._usage, self._near, self._waits, self._store_down)
+        for metric in (*counted, *self._gauges):
             registry.register(_UpToDate(metric, self.write))
 
     def count(self, route: str, decision: str, limit: str) -> None:
@@ -159,11 +156,7 @@ class Metrics:
                         for bucket, count in zip(child._buckets, counts, strict=True):  # noqa: SLF001
                             if count:
                                 bucket.inc(count)
-            for follower in [*self._followers]:
-                follower.update()
-                for gauge, read in self._levels.items():
-                    for labels, value in read(follower.control).items():
-                        (gauge.labels(*labels) if labels else gauge).set(value)
+            self.followers = [follower for follower in self.followers if follower.update()]
 
     def _write_soon(self) -> None:
         if self._timer is not None:
@@ -198,8 +191,9 @@ class Metrics:
         self._store_down.inc(1 if is_down else -1)
 
     def follow(self, control: Control) -> None:
-        follower = _Follower(self._gauges, self._route_gauges, control)
-        self._followers.append(follower)
+        with self._lock:
+            follower = _Follower(self._gauges, control)
+            self.followers.append(follower)
         if self._is_shared:
             control.capacity.on_change = partial(self._changed, follower)
 
@@ -215,43 +209,46 @@ class _Follower:
     and the parent, which serves nothing, has none.
     """
 
-    def __init__(
-        self,
-        gauges: dict[Gauge, Callable[[Control], int]],
-        route_gauges: dict[Gauge, ByRoute],
-        control: Control,
-    ) -> None:
+    def __init__(self, gauges: dict[Gauge, Reading], control: Control) -> None:
         self._gauges = gauges
-        self._route_gauges = route_gauges
-        self.control = control
-        self._shown_by_route: dict[tuple[Gauge, str], int] = {}
-        self._shown = dict.fromkeys(gauges, 0)
+        self._control = ref(control)
+        self._shown: dict[tuple[Gauge, str], int] = {}
         self.has_served = False
         self.update()
-        _followers.add(self)
 
-    def update(self) -> None:
-        for gauge, read in self._gauges.items():
-            change = read(self.control) - self._shown[gauge]
-            if change:
-                self._shown[gauge] += change
-                gauge.inc(change)
-        for gauge, read_all in self._route_gauges.items():
-            for route, value in read_all(self.control).items():
-                if value != (shown := self._shown_by_route.get((gauge, route))):
-                    self._shown_by_route[gauge, route] = value
-                    gauge.labels(shown_name(route)).inc(value - (shown or 0))
+    def update(self) -> bool:
+        """Returns whether the middleware is still there."""
+        control = self._control()
+        values = dict.fromkeys(self._shown, 0)
+        if control is not None:
+            for gauge, reading in self._gauges.items():
+                for route, value in reading.read(control).items():
+                    if reading.adds_up:
+                        values[gauge, route] = value
+                    else:
+                        _child(gauge, route).set(value)
+        self._show(values)
+        return control is not None
+
+    def _show(self, values: dict[tuple[Gauge, str], int]) -> None:
+        for (gauge, route), value in values.items():
+            shown = self._shown.get((gauge, route))
+            if value != shown:
+                self._shown[gauge, route] = value
+                _child(gauge, route).inc(value - (shown or 0))
 
     def before_fork(self) -> None:
         if not self.has_served:
-            for gauge, shown in self._shown.items():
-                gauge.dec(shown)
-            self._shown = dict.fromkeys(self._gauges, 0)
+            self._show(dict.fromkeys(self._shown, 0))
 
     def in_child(self) -> None:
-        self._shown = dict.fromkeys(self._gauges, 0)  # a new process's gauges start from nothing
+        self._shown = {}  # A new process's gauges start from nothing.
         if not self.has_served:
             self.update()
+
+
+def _child(gauge: Gauge, route: str) -> Gauge:
+    return gauge.labels(shown_name(route)) if route else gauge
 
 
 def _shared_folder() -> str:
@@ -274,12 +271,11 @@ def _after_fork() -> None:
 
 
 def _tell_followers(event: Callable[[_Follower], None]) -> None:
-    if _shared_folder():
-        for follower in _followers:
+    for metrics in [*_by_registry.values()] if _shared_folder() else ():
+        for follower in metrics.followers:
             event(follower)
 
 
-_followers: WeakSet[_Follower] = WeakSet()
 if sys.platform != "win32":
     os.register_at_fork(
         before=partial(_tell_followers, _Follower.before_fork),

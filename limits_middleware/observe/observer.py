@@ -81,7 +81,7 @@ class Observer:
             line = f"{verb} {lane.brief}: {evidence}{place}"
             self.log.write(("limiting",), line)
             self.count(
-                lane.name, "limited" if lane.is_enforced else "would_limit", "max_concurrent"
+                lane.label, "limited" if lane.is_enforced else "would_limit", "max_concurrent"
             )
 
     def count(self, route: str, decision: str, limit: str) -> None:

@@ -64,9 +64,8 @@ def _frames_of(awaitable: Any) -> Iterator[FrameType]:
     frame = None
     for _ in range(_MOST_FRAMES):
         if type(awaitable).__name__.startswith(("async_generator_a", "coroutine_wrapper")):
-            awaitable = gc.get_referents(awaitable)[
-                0
-            ]  # These have no attribute for what they wrap.
+            # These have no attribute for what they wrap.
+            awaitable = gc.get_referents(awaitable)[0]
         inner = getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)
         if inner is None or inner.f_code.co_name in _LISTENING:
             break

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from limits_middleware.limits import Limit
-from limits_middleware.policy.compiled import DEFAULT_ROUTE, CompiledPolicy, Route
+from limits_middleware.policy.compiled import CompiledPolicy, Route
 from limits_middleware.policy.switches import switches
 from limits_middleware.refusal import name_of
 from limits_middleware.rules.amounts import AUTO, UNLIMITED
@@ -57,7 +57,7 @@ def route_rows(route: Route, names: LimitTable) -> Iterator[Row]:
             yield row | {"source": "default"}
         elif amount != option.off:
             yield _row(route.name, None, key, amount, option.unit, _overflow(key, route), names)
-        elif key in route.own and route.name != DEFAULT_ROUTE:
+        elif key in route.own:
             yield _row(route.name, None, key, None, option.unit, "off", names)
     for quota in route.quotas:
         unit = f"{quota.unit}/{quota.period}"

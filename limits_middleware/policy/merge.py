@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from limits_middleware.policy.matching import Match
-from limits_middleware.policy.route import RoutePolicy, is_presets
+from limits_middleware.policy.route import RoutePolicy, is_presets_amount
 from limits_middleware.rules.errors import PolicyError
 from limits_middleware.rules.options import RULE_OPTIONS
 from limits_middleware.rules.paths import Path, format_path, parse_name, parse_path
@@ -153,7 +153,7 @@ def _side_by_side(
 def _users_amounts(rule: Rule) -> list[str]:
     """In a rule on a preset's route: the amounts that a user has merged into it."""
     amounts = (option for option in options_of(rule) if RULE_OPTIONS[option].unit)
-    return [option for option in amounts if not is_presets(getattr(rule, option))]
+    return [option for option in amounts if not is_presets_amount(getattr(rule, option))]
 
 
 def replaced_options(top: RoutePolicy, paths: Collection[Path], beneath: Rule) -> list[str]:

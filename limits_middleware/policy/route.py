@@ -24,7 +24,7 @@ def shown_name(name: str, longest: int = _LONGEST_SHOWN) -> str:
     return f"{first} | ..." if others and len(name) > longest else name
 
 
-def is_presets(amount: object) -> bool:
+def is_presets_amount(amount: object) -> bool:
     """Whether an amount on a preset's route is the preset's own, and not one that a user gave."""
     return isinstance(amount, str) and amount.startswith("LLM_")
 

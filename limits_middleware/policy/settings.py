@@ -120,7 +120,8 @@ def _checked(key: str, value: object) -> Any:
     if key == "client":
         found = isinstance(value, str) and _CLIENT.fullmatch(value.strip().lower())
         if not found:
-            raise PolicyError(f'expected "address", "header:NAME" or a function, not {value!r}.')
+            kinds = '"address", "header:NAME", a function or Depends(...)'
+            raise PolicyError(f"expected {kinds}, not {value!r}.")
         return f"header:{found[1]}" if found[1] else "address"
     if key == "format" and isinstance(value, list | tuple) and value:
         names = tuple(dict.fromkeys(_word(key, name) for name in value))

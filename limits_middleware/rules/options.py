@@ -1,8 +1,8 @@
 """Everything that a policy can say: the options of a rule, and the settings.
 
 A setting is a field of RouteSettings or ProcessSettings, which carries its Option, and a typed
-keyword argument that Policy and RoutePolicy share. No other list of them exists: the manual's
-tables are made from these, with the fields' docstrings.
+keyword argument that Policy and RoutePolicy share. The manual's tables are made from these, with
+the fields' docstrings.
 """
 
 import os

@@ -281,7 +281,9 @@ class Table:
             self.text_slots = (len(self.caps), len(self.caps) + 1)
             self.caps += [Cap("tokens", UNLIMITED)] * 2
         self.token_roles |= roles
-        return self.text_slots if "input" in roles else self.text_slots[: "sent" in roles]
+        if "input" in roles:
+            return self.text_slots
+        return self.text_slots[:1] if "sent" in roles else ()
 
     def _slot(self, rule: BoundRule, option: str, prefix: str) -> int:
         # One slot for each rule, however many nodes it reaches: its totals are shared.

@@ -256,3 +256,20 @@ def test_serve_guards_an_app_and_load_finds_that_it_holds(run, policy):
             [*serve, str(server.port)], cwd=ROOT, capture_output=True, check=False
         )
         assert (second.returncode, b"address already in use" in second.stderr) == (2, True)
+
+
+def test_check_refuses_what_could_not_fit_the_budget(run, tmp_path):
+    (policy := tmp_path / "small.toml").write_text('budget = "16 MiB"')
+    (body := tmp_path / "body").write_text(json.dumps([[]] * 900_000))
+    code, out, _ = run("check", policy, "POST /x", body)
+    assert (code, "413 budget" in out) == (1, True)
+
+
+def test_the_inventory_of_an_app_without_a_body_cap(run, tmp_path, monkeypatch):
+    (tmp_path / "uncapped.py").write_text(
+        "from fastapi import FastAPI\nfrom limits_middleware import Policy, protect\n"
+        "app = protect(FastAPI(), Policy(max_body=None, quota='1 queries/day'))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    routes = json.loads(run("inventory", "uncapped:app", "--json")[1])["routes"]
+    assert {(row["max_body"], row["quota"]) for row in routes} == {("none", "1 query/day")}

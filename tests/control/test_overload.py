@@ -180,6 +180,18 @@ def test_a_flooded_model_or_tool_does_not_hold_up_an_idle_one(path, policy, body
     assert lines(caplog)[0].startswith(f"limiting POST {path} busy: ")
 
 
+def test_made_up_tools_do_not_keep_a_real_one_from_having_its_own_limit(caplog):
+    service = Service(policy=Policy([RoutePolicy("POST /work", format="mcp")]))
+    for number in range(200):
+        service.burst("/work", 1, number / 10, body=tool_call(f"made_up_{number}"))
+    real = {"body": tool_call("real"), "patience": 2}
+    service.offer("/work", lambda t: 0 if t < 70 else 10 if t < 72 else 150, 80, **real)
+    service.run()
+    assert lines(caplog)[0].startswith("limiting POST /work real: ")
+    labels = {"route": "POST /work {other}", "decision": "limited", "limit": "max_concurrent"}
+    assert service.registry.get_sample_value("limits_decisions_total", labels) == 1
+
+
 @pytest.mark.parametrize(
     "filler", [b"\n", b": ping\n\n", b"event: ping\ndata: {}\n\n", b"id: 1\r\ndata: \r\n\r\n"]
 )

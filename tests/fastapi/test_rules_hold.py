@@ -315,3 +315,12 @@ def test_where_either_model_fits_the_rule_of_the_one_that_is_made_holds():
     client = serving(model(Short) | create_model("Other", a=(str, ...), b=(int, 0)))
     bodies = ({"a": FINE}, {"a": LONG}, {"a": LONG, "b": 1})
     assert [client.post("/", json=body).status_code for body in bodies] == [200, 413, 200]
+
+
+def test_max_chars_counts_a_form_as_starlette_decodes_it():
+    client = serving(Annotated[str, Form(), Rule(max_chars=3)])
+    assert client.post("/", data={"v": "日本語"}).status_code == 200
+    as_a_form = {"content-type": "application/x-www-form-urlencoded"}
+    refused = client.post("/", content="v=日本語".encode(), headers=as_a_form)
+    assert (refused.json()["rule"], refused.json()["pointer"]) == ("max_chars", "/v")
+    assert client.got == ["日本語"]

@@ -357,3 +357,27 @@ def test_workers_share_a_folder(tmp_path, folder, learn):
                 time.sleep(0.02)
     assert len([*folder.glob("*.json")]) == 2
     assert f"Learned from {len(workers):,} requests" in learn()[1]
+
+
+async def test_calls_without_arguments_and_blank_lines_are_learned_from(recorded, learn):
+    async with recorded() as post:
+        for _ in range(40):
+            await post({"jsonrpc": "2.0", "id": 1, "method": "ping"})
+            await post(
+                b"\n\n", "/api/users/me/notes", headers={"content-type": "application/jsonl"}
+            )
+    assert {route.settings["format"] for route in learn()[0].routes} == {"jsonrpc", "jsonl"}
+
+
+async def test_learning_loosens_no_cap_on_a_form_or_a_query(folder, learn):
+    own = route("POST /api/search", max_part_bytes=100, query={"*": Rule(max_bytes=100)})
+    form = {"content-type": "application/x-www-form-urlencoded"}
+    async with recording(LimitsMiddleware(service(), own, record=folder)) as post:
+        for _ in range(40):
+            await post(b"a=" + b"x" * 90, f"/api/search?q={'x' * 90}", headers=form)
+    policy = learn()[0]
+    for size in (100, 101):
+        text = "x" * size
+        for name in ("a", "new"):
+            assert admits(policy, f"{name}={text}".encode(), headers=form) == (size == 100)
+        assert admits(policy, b"", f"/api/search?new={text}") == (size == 100)

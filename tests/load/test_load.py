@@ -1,6 +1,9 @@
 """The load tool proves what it says. Each test starts its own server on loopback."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
@@ -10,6 +13,7 @@ from benchmarks.servers import asgi, running
 from limits_middleware.cli.main import main
 from limits_middleware.fastapi.routes import protection_of
 from limits_middleware.load.client import send
+from limits_middleware.load.watch import rss_meter
 from tests.support import load_app
 
 NOTE = {"title": "t", "text": "x", "tags": [{"name": "a", "weight": 1}]}
@@ -230,3 +234,29 @@ def test_overload_fails_a_bare_app_and_passes_a_protected_one(
     assert (20 < result["capacity"] <= 40, "3 times" in progress) == (True, True)
     assert result["goodput"] < 44  # Its handler can't serve over 40 a second.
     assert "Peak memory" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_header_replaces_the_tools_own_and_a_run_without_a_duration_waits(serving):
+    with serving({"idle_timeout": 2}) as load:
+        given = ("-H", "Host: service.example", "-H", "Content-Length: 1")
+        code, results = load("--only", "slow", *given)
+    assert (code, outcomes(results)) == (0, {"held"})
+
+
+def test_the_rss_meter_follows_a_worker_that_is_replaced():
+    def worker(mib):
+        code = f"kept = b'x' * {mib} * 2**20; print(flush=True); input()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = subprocess.Popen([sys.executable, "-c", code], **pipes)
+        process.stdout.readline()
+        return process
+
+    first = worker(1)
+    measure = rss_meter(os.getpid())
+    before = measure()
+    first.communicate(b"\n")
+    second = worker(200)
+    time.sleep(1.1)
+    after = measure()
+    second.communicate(b"\n")
+    assert after > before + 150 * 2**20

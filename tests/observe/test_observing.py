@@ -1,5 +1,6 @@
 """Report mode, the hook, the log, metrics, the inventory and OpenAPI annotations."""
 
+import gc
 import gzip
 import json
 import logging
@@ -296,3 +297,12 @@ async def test_a_long_list_of_matches_is_labelled_by_its_first():
         ("POST /v1/chat/completions | ...", "admitted"),
         ("POST /v1/chat/completions | ...", "refused"),
     }
+
+
+def test_a_middleware_that_is_gone_leaves_the_gauges():
+    registry = CollectorRegistry()
+    guards = [LimitsMiddleware(Spy(), Policy(budget=2**30), metrics=registry) for _ in range(2)]
+    assert registry.get_sample_value("limits_budget_bytes") == 2 * 2**30
+    guards.pop()
+    gc.collect()
+    assert registry.get_sample_value("limits_budget_bytes") == 2**30

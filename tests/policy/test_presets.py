@@ -309,3 +309,9 @@ def test_a_limit_that_is_tightened_for_one_request_holds_for_a_batch(limit, met)
     guard = LimitsMiddleware(Spy(), policy, on_refusal=lambda one, _: refusals.append(one.limit))
     asyncio.run(call(guard, body, request="POST /v1/messages/batches"))
     assert refusals == [met]
+
+
+def test_a_merged_policys_errors_replace_the_presets():
+    policy = Policy.preset("openai").merge(Policy(errors="problem"))
+    answer, _ = send(policy, b"[" * 200, request="POST /v1/chat/completions")
+    assert answer.json["rule"] in ("max_depth", "shape")

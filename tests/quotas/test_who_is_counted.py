@@ -1,5 +1,6 @@
 """Which client a request is counted for, and which requests a policy-wide quota leaves alone."""
 
+from ipaddress import ip_address
 from types import SimpleNamespace
 
 import pytest
@@ -103,3 +104,12 @@ async def test_the_name_that_the_log_gives_an_address_finds_its_usage(address):
     guard = LimitsMiddleware(spy, Policy(quota="5/minute"))
     await call(guard, client=(address, 1))
     assert (await guard.usage(spy.scope["limits"].client))[0]["used"] == 1
+
+
+async def test_a_client_that_has_no_name_is_read_and_reset_by_its_address():
+    guard = LimitsMiddleware(Spy(), Policy(client="header:X-Tenant", quota="5/day"))
+    await call(guard)
+    assert (await guard.usage("127.0.0.1"))[0]["used"] == 0  # That is a tenant's name.
+    assert (await guard.usage(ip_address("127.0.0.1")))[0]["used"] == 1
+    await guard.reset(ip_address("127.0.0.1"))
+    assert (await guard.usage(ip_address("127.0.0.1")))[0]["used"] == 0

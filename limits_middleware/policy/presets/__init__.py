@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from limits_middleware.policy.route import RoutePolicy, is_presets
+from limits_middleware.policy.route import RoutePolicy, is_presets_amount
 from limits_middleware.rules.errors import PolicyError, unknown
 from limits_middleware.rules.options import SETTINGS
 from limits_middleware.rules.paths import parse_path
@@ -48,14 +48,12 @@ def _tables(name: str) -> Iterator[tuple[dict[str, Any], list[str]]]:
 
 
 def giving_way(routes: Sequence[RoutePolicy], overridden: Collection[str]) -> Iterator[RoutePolicy]:
-    """The routes, without a preset's own amounts for settings that a policy over them gives."""
+    """The routes, without a preset's own values for settings that a policy over them gives."""
     for route in routes:
-        kept = {
-            key: value
-            for key, value in route.settings.items()
-            if not (key in overridden and route.is_preset and is_presets(value))
-        }
-        yield route if len(kept) == len(route.settings) else route.changed(settings=kept)
+        own = [k for k, v in route.settings.items() if is_presets_amount(v) or v in _NAMES]
+        dropped = [key for key in own if key in overridden and route.is_preset]
+        kept = {key: value for key, value in route.settings.items() if key not in dropped}
+        yield route.changed(settings=kept) if dropped else route
 
 
 @cache

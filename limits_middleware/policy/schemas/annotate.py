@@ -6,7 +6,7 @@ from typing import Any
 from limits_middleware.policy.compiled import Route
 from limits_middleware.policy.inventory import Row, route_rows
 from limits_middleware.policy.policy import Policy
-from limits_middleware.policy.route import is_presets
+from limits_middleware.policy.route import is_presets_amount
 from limits_middleware.policy.schemas.operations import operations
 
 _DESCRIPTIONS = {
@@ -62,7 +62,7 @@ def _published(rows: list[Row]) -> list[Row]:
     published: list[Row] = []
     for row in rows:
         if row["rule"] not in _UNPUBLISHED and row["value"] is not None:
-            hidden = "path" if is_presets(row["limit"]) else ""
+            hidden = "path" if is_presets_amount(row["limit"]) else ""
             shown = {key: row[key] for key in _SHOWN if row[key] is not None and key != hidden}
             published += [] if shown in published else [shown]
     return published

@@ -51,8 +51,12 @@ class Defaults:
         missing = []
         for default in () if any(map(has.get, node.kind_keys)) else node.defaults:
             wanted = default
-            is_presets = name_of(default.amount) == "LLM_MAX_OUTPUT_TOKENS"
-            if is_presets and default.keys == _NEWER_AND_OLDER and not _OPENAIS_MODEL.match(model):
+            is_presets_amount = name_of(default.amount) == "LLM_MAX_OUTPUT_TOKENS"
+            if (
+                is_presets_amount
+                and default.keys == _NEWER_AND_OLDER
+                and not _OPENAIS_MODEL.match(model)
+            ):
                 asked = has.get(default.keys[0], 0)
                 amount = int(asked) if 1 <= asked < default.amount else default.amount
                 wanted = Default(default.keys[1:], amount)
