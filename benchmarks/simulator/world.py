@@ -154,6 +154,8 @@ class World:
         async def receive() -> Message:
             if unread:
                 return {"type": "http.request", "body": unread.pop()}
+            if self.accept_cost:  # Such a server reads a connection's end a turn after its data.
+                await asyncio.sleep(0)
             await has_left.wait()
             return {"type": "http.disconnect"}
 

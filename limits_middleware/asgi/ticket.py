@@ -91,6 +91,7 @@ class Ticket(Admission):
         if route.is_controlled:
             self._unanswered = request
             lane.on_time[request] = now
+            lane.entries += 1
             control.active[lane] = None
             if self._has_waited_for_a_seat or lane.watches_all:  # Its client may have left.
                 request.watch_client()

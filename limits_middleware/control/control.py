@@ -85,9 +85,9 @@ class Control:
         for lane, number in waiting.items():
             lane.tick(now, passed, number, self.overload.late_after(lane))
         self.overload.tick(waiting, now, passed)
-        for lane, number in waiting.items():
+        for lane in waiting:
             self._follow_queue(lane, now)
-            if not (number or lane.inside or lane.state is not WATCHING or lane in self._reported):
+            if lane.is_idle and lane.state is WATCHING and lane not in self._reported:
                 self.active.pop(lane, None)
         with capacity.lock:
             capacity.changed(None)

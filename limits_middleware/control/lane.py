@@ -103,6 +103,8 @@ class Lane(Seats):
         self.on_time: dict[Request, float] = {}
         self.late: dict[Request, float] = {}
         """Both have the unanswered requests in the app, oldest first, with when each went in."""
+        self.entries = 0
+        """How many requests have gone into the app."""
         self.answers = 0
         self.mean = 0.0
         self.usual = math.inf
@@ -111,6 +113,9 @@ class Lane(Seats):
         self.rate = 0.0
         """Answers in a second."""
         self._counted = 0
+        self._entries_at_tick = 0
+        self.is_idle = False
+        """At the last tick it had no request, and none had come and gone since the one before."""
         self._timed = 0
 
         # Seats.
@@ -202,6 +207,8 @@ class Lane(Seats):
     def tick(self, now: float, passed: float, waiting: int, late_after: float) -> None:
         self.rate += (self.answers - self._counted - self.rate * passed) / max(TREND, passed)
         self._counted = self.answers
+        self.is_idle = not (waiting or self.inside or self.entries > self._entries_at_tick)
+        self._entries_at_tick = self.entries
         self._find_late(now, late_after)
         self._follow_backlog(now, waiting)
 

@@ -235,22 +235,23 @@ class Memory:
         self, demand: Demand, now: float, *, is_measured: bool = True, returned: float = 0
     ) -> None:
         """What a request has just ``returned`` was a rise too, though it has gone."""
-        rise = max((self._base - demand.step_base) / demand.in_step, returned)
+        size = demand.in_step
+        rise = max((self._base - demand.step_base) / size, returned)
         others = [other for other in [*self._active] if other.in_step and other is not demand]
         was_alone = self._steps == demand.steps_before and not any(o.amount for o in others)
         # What has ended or been freed meanwhile may hide what the new requests took.
         was_alone = was_alone and max(demand.ran_at, self._freed_at) <= demand.step_began
         self._steps += bool(demand.amount)
         is_measured = is_measured and (rise >= NEGLIGIBLE or not demand.may_be_hidden)
+        self._begin_step(demand)  # The room no longer counts what this step was promised.
         if is_measured and was_alone and demand.rise > self._room():
             demand.note_trial(rise, now)
         if is_measured:
             demand.note_rise(rise)
         if rise >= NEGLIGIBLE:  # One more like it would confirm it, so we needn't risk many.
-            demand.step_size = max(min(demand.in_step, int(self._room() / rise)), 1)
+            demand.step_size = max(min(size, int(self._room() / rise)), 1)
         elif demand in self._capacity.queues:
-            demand.step_size = max(demand.step_size, 2 * demand.in_step)
-        self._begin_step(demand)
+            demand.step_size = max(demand.step_size, 2 * size)
 
     def _note_shortage(self, now: float) -> None:
         waited_for = [demand for demand in [*self._active] if demand in self._capacity.queues]

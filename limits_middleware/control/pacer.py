@@ -52,6 +52,7 @@ class _Count:
     usual_turn: float = 0
     """The seconds that a turn took while no handler started."""
     batch: dict[Lane, int] = field(default_factory=dict)
+    """The lanes of the last batch, each with its ``entries`` before that."""
 
 
 class Pacer:
@@ -166,9 +167,11 @@ class Pacer:
         count.loop.call_soon(partial(self._count_turn, count))
 
     def _time_batch(self, count: _Count, now: float) -> None:
+        """Only those that ran count. A client may turn out to have left just as its turn comes."""
         own_time = now - count.since - _TURNS_TO_START * count.usual_turn
-        each = own_time / sum(count.batch.values())
-        for lane in count.batch.keys() & self._costs.keys():
+        ran = {lane: lane.entries - before for lane, before in count.batch.items()}
+        for lane in (lane for lane in ran if ran[lane] and lane in self._costs):
+            each = own_time / sum(ran.values())
             cost = self._costs[lane]
             cost.seconds = each if cost.measured_at < 0 else max(each, cost.seconds / CLEAR_CHANGE)
             cost.seconds = max(cost.seconds, self._costs_in_threads.get(lane, -math.inf))
@@ -193,7 +196,8 @@ class Pacer:
         count.batch = {}
         for lane in chosen:
             size = math.ceil(BATCH / self._costs[lane].seconds)
-            lane.batch = count.batch[lane] = min(size, ready[lane])
+            lane.batch = min(size, ready[lane])
+            count.batch[lane] = lane.entries
         with self._capacity.lock:
             self._capacity.changed(None)
         count.turns = count.quiet_turns = 0

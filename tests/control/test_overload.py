@@ -133,6 +133,20 @@ def test_a_route_with_a_number_is_still_paced_if_its_handler_never_awaits():
     assert service.run().answered(14, 18) > 0.85 * 50 * 4
 
 
+@pytest.mark.parametrize("pause", [2.5, 3, 3.5])
+@pytest.mark.parametrize("seconds", [0.01, 0.02])
+def test_a_handler_that_computes_recovers_from_a_backlog_of_clients_that_have_left(seconds, pause):
+    async def compute(call):
+        service.loop.block(seconds)
+
+    service = Service()
+    service.accept_cost = 0.0002
+    service.route("/work", compute)
+    service.offer("/work", lambda t: 10 if t < 2 else 2 / seconds, 10, 200, patience=2)
+    service.at(2.1, lambda: service.loop.block(pause))
+    assert service.run().answered(8, 10) > 0.8 * 2 / seconds
+
+
 def test_a_handler_that_calls_its_own_route_does_not_deadlock():
     async def handler(call):
         await service.work(call)
