@@ -35,7 +35,8 @@ def count_cuts(memory: Memory, registry: CollectorRegistry) -> None:
 
 
 class Timing:
-    """It stands outside the guard, so a call's time includes its wait."""
+    """It stands outside the guard, so a call's time includes its wait. One whose client is
+    seen to have left is no answer."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self.app = app
@@ -44,13 +45,21 @@ class Timing:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_left = False
+
+        async def watched() -> Message:
+            nonlocal has_left
+            message = await receive()
+            has_left |= message["type"] == "http.disconnect"
+            return message
+
         async def timed(message: Message) -> None:
-            if message.get("status") == 200:
+            if message.get("status") == 200 and not has_left:
                 self._seconds.observe(perf_counter() - began)
             await send(message)
 
         began = perf_counter()
-        await self.app(scope, receive, timed if scope.get("method") == "POST" else send)
+        await self.app(scope, watched, timed if scope.get("method") == "POST" else send)
 
 
 def of_all_workers(own: CollectorRegistry) -> CollectorRegistry:

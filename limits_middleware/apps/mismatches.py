@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 from starlette.routing import PARAM_REGEX
 
@@ -21,10 +20,9 @@ _UNFITTING = {":int": "+1", ":float": "+1", ":uuid": "x", ":str": "1/1", None: "
 
 def mismatches(app: object, policy: CompiledPolicy) -> Iterator[str]:
     inner = innermost(app)
-    routes = getattr(inner, "routes", None)
     is_django = framework_of(inner) == "django"
-    served = served_by(app) if policy.routes else []
-    yield from _legacy_sse(routes if isinstance(routes, list) else [], policy)
+    served = served_by(app)
+    yield from _legacy_sse(served, policy)
     unserved = [route for route in policy.routes if served and not _is_served(route, served)]
     optional = [route for route in policy.routes if route.settings.optional]
     if optional and all(route in unserved for route in optional):
@@ -61,21 +59,17 @@ def _is_served(route: Route, served: list[Served]) -> bool:
     return any(ours.meets(s.match) for ours in route.matches for s in served)
 
 
-def _legacy_sse(routes: list[Any], policy: CompiledPolicy, prefix: str = "") -> Iterator[str]:
+def _legacy_sse(served: list[Served], policy: CompiledPolicy) -> Iterator[str]:
     """MCP's old transport answers on its stream, and ignores the answer to a POST."""
-    for route in routes:
-        path = prefix + (getattr(route, "path", None) or "")
-        if any(
-            getattr(layer, "__name__", "") == "handle_post_message"
-            for layer in layers(getattr(route, "app", None))
-        ):
-            if policy.router.find("POST", path).enforced:
-                yield (
-                    f"{path} is MCP's legacy SSE transport, whose clients wait in vain after a"
-                    " refusal. Serve Streamable HTTP instead, or have the clients time out."
-                )
-        else:
-            yield from _legacy_sse(getattr(route, "routes", None) or [], policy, path)
+    for one in served:
+        inner = layers(getattr(one.route, "app", None))
+        names = [getattr(layer, "__name__", "") for layer in inner]
+        path = one.path.rpartition("/")[0] if one.is_mount else one.path
+        if "handle_post_message" in names and policy.router.find("POST", path).enforced:
+            yield (
+                f"{path} is MCP's legacy SSE transport, whose clients wait in vain after a"
+                " refusal. Serve Streamable HTTP instead, or have the clients time out."
+            )
 
 
 def _requests_near(match: Match) -> Iterator[tuple[str, str]]:

@@ -109,7 +109,9 @@ def kind_of(route: object) -> str:
     return next((k.__name__ for k in kinds if k.__module__.startswith(frameworks)), "")
 
 
-def _served(routes: object, prefix: str) -> Iterator[Served]:
+def _served(routes: object, prefix: str, above: tuple[int, ...] = ()) -> Iterator[Served]:
+    """``above`` has the id of each list that led here, since an app may be mounted in itself."""
+    above = (*above, id(routes))
     for route in flattened(routes):
         path = prefix + (getattr(route, "path", None) or "")
         served = served_at(route, prefix)
@@ -118,8 +120,10 @@ def _served(routes: object, prefix: str) -> Iterator[Served]:
         if handlers:  # Litestar's
             for handler in handlers:
                 yield Served(tuple(sorted(handler.http_methods)), path, route, is_one_handler=True)
+        elif served.is_mount and inner and id(inner) not in above:
+            yield from _served(inner, path, above)
         else:
-            yield from _served(inner, path) if served.is_mount and inner else [served]
+            yield served
 
 
 def served_at(route: Any, prefix: str) -> Served:

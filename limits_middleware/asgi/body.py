@@ -37,6 +37,8 @@ class Body:
     listener: Listener | None = None
     intake: Intake | None = None
     buffer: Buffer | None = None
+    as_sent: Scope | None = None
+    """The headers and the query, if the app gets the scope before we inspect them."""
 
     def __init__(self, ticket: Ticket, scope: Scope, receive: Receive) -> None:
         self.ticket = ticket
@@ -86,7 +88,7 @@ class Body:
     def inspect(self) -> Intake:
         """What passes goes into ``buffer``, if there is one."""
         route = self.ticket.route
-        scope = self.scope
+        scope = self.as_sent or self.scope
         self.headers = BodyHeaders.read(scope["headers"])
         self._deadline = Deadline(route)
         query = scope.get("query_string", b"")

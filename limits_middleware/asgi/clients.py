@@ -19,6 +19,7 @@ _Name = str | bytes | int | UUID | None
 _NAMING_FIELDS = ("id", "username", "sub", "email")
 _PUBLIC_HEADERS = (b"host", b"origin", b"referer")  # These may well have a tenant's name in them.
 _SHORTEST_SECRET = 8  # bytes; a shorter name could be part of a header by chance
+_SHORTEST_IN_A_PATH = 16  # bytes; a shorter segment is likely to be a tenant's own name
 _LONGEST_SHOWN = 100  # bytes
 _SHOWN_DIGITS = 8
 _MOST_PARAMETERS = 32  # The rest of a query is looked at as one.
@@ -108,7 +109,7 @@ def shown_name(name: _Name, scope: Scope) -> str:
 
 
 def _carried(scope: Scope) -> Iterator[bytes]:
-    """The request's headers and query, both as they are sent and as an app would decode them."""
+    """The request's headers, path and query, as they are sent and as an app would decode them."""
     for key, value in scope["headers"]:
         name = key.lower()
         if name not in _PUBLIC_HEADERS:
@@ -120,6 +121,8 @@ def _carried(scope: Scope) -> Iterator[bytes]:
             yield credentials
             with suppress(ValueError):
                 yield b64decode(credentials) if scheme.lower() == b"basic" else b""
+    segments = scope.get("path", "").encode("utf-8", "replace").split(b"/", _MOST_PARAMETERS)
+    yield from (segment for segment in segments if len(segment) >= _SHORTEST_IN_A_PATH)
     for pair in scope.get("query_string", b"").split(b"&", _MOST_PARAMETERS):
         yield unquote_to_bytes(pair.partition(b"=")[2].replace(b"+", b" "))
 

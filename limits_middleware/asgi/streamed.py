@@ -148,9 +148,9 @@ class _DryRun(_Streamed):
         return NO_BODY
 
     async def run(self, app: ASGIApp, send: Send) -> None:
-        self._apps_scope = scope = self.scope
+        scope = self.scope
         if self.intake is None:  # The app may change these before it reads the body.
-            self.scope = {
+            self.as_sent = {
                 "headers": scope["headers"][:],
                 "query_string": scope.get("query_string", b""),
             }
@@ -190,4 +190,4 @@ class _DryRun(_Streamed):
             self._is_reported = True
             if self.intake is not None:
                 self.ticket.verdict = self.intake.dry_verdict()
-            self.ticket.report(self._apps_scope)
+            self.ticket.report(self.scope)

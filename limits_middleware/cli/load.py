@@ -129,7 +129,7 @@ def _announcement(jobs: list[Job]) -> str:
         line += (
             f" In {format_amount(timed, 'scenarios')} of load, it also sends all that time allows."
         )
-    return line
+    return f"{line} An oversized one that gets through is a write too."
 
 
 def _check_plot(file: str) -> None:

@@ -30,9 +30,16 @@ def is_stopping() -> bool:
     """It can tell only of a signal that came after its first call."""
     if threading.current_thread() is not threading.main_thread():
         return False
-    handler = signal.getsignal(signal.SIGTERM)
+    # A server handles SIGTERM. In any other program, Ctrl-C may not be the end.
+    if not callable(signal.getsignal(signal.SIGTERM)):
+        return False
+    return any(_has_come(number) for number in (signal.SIGTERM, signal.SIGINT))
+
+
+def _has_come(number: int) -> bool:
+    handler = signal.getsignal(number)
     if isinstance(handler, _Handler):
         return handler.has_been_called
-    if callable(handler):  # Otherwise the signal ends the process at once.
-        signal.signal(signal.SIGTERM, _Handler(handler))
+    if callable(handler) and handler is not signal.default_int_handler:
+        signal.signal(number, _Handler(handler))
     return False

@@ -33,8 +33,9 @@ class AppRoute:
         overrides = getattr(self.found.app, "dependency_overrides", {})
         if self._rules is None or not self._rules.is_complete or overrides != self._overrides:
             self._compiled.clear()
+            looked_up = [*self.lookup.roots.values()] if self.lookup else []
             with at(self.found.served.name):
-                self._rules = RouteRules(*self.found, overrides)
+                self._rules = RouteRules(*self.found, overrides, looked_up)
             self._overrides = dict(overrides)
         return self._rules
 

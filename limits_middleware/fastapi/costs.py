@@ -1,5 +1,6 @@
 """What can be known of a type's cost in validation, before there is a value."""
 
+import json
 from contextlib import suppress
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -82,11 +83,19 @@ class Costs:
                 found.append(" | ".join(names))
         return sorted(found)
 
-    def takes(self, leaf: Type, value: Any) -> bool:
+    def takes(self, leaf: Type, value: Any, *, was_text: bool = False) -> bool:
+        """In the text of a ``Json[...]``, even a strict type takes a date as a string."""
         if leaf not in self._validators:
             config: Any = {key: given for key, given in leaf.config.items() if key != "cls"}
             self._validators[leaf] = SchemaValidator(dict(leaf.core), config)
-        return self._validators[leaf].isinstance_python(value)
+        validator = self._validators[leaf]
+        if not was_text:
+            return validator.isinstance_python(value)
+        try:
+            validator.validate_json(json.dumps(value))
+        except (ValueError, NotImplementedError):
+            return False
+        return True
 
 
 def _outside_cycles(graph: dict[Type, list[Type]]) -> list[Type]:

@@ -1,9 +1,10 @@
 """The steps before the guard, where a dependency says who the client is or which plan it has."""
 
+from collections import deque
 from functools import partial
 from typing import Any
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from limits_middleware.asgi.clients import address_of
 from limits_middleware.asgi.gate import Gate
@@ -14,6 +15,7 @@ from limits_middleware.fastapi.outermost import Visit
 from limits_middleware.fastapi.routes import VISIT
 from limits_middleware.middleware import LimitsMiddleware
 from limits_middleware.scan.headers import BodyHeaders
+from limits_middleware.scan.inspection import Inspection
 
 
 def after_lookup(lookup: Lookup, app: Any, guard: LimitsMiddleware, scope: Scope) -> ASGIApp:
@@ -50,7 +52,9 @@ async def _look_up_and_guard(
     visit: Visit = scope[VISIT]
     run = LookupRun(app, scope, guard.gate.observer)
     try:
-        visit.answers = await run.solve(lookup)
+        visit.answers = await _solve(lookup, run, guard.gate, scope)
+        if run.failures:
+            send = partial(_send_uncounted_if_broken, scope, send)
         if not lookup.is_shared:
             await run.close()
         if visit.seated is not None and not _keeps_its_seat(lookup, guard.gate, scope):
@@ -60,6 +64,32 @@ async def _look_up_and_guard(
         await run.close(error)
         raise
     await run.close()
+
+
+async def _solve(lookup: Lookup, run: LookupRun, gate: Gate, scope: Scope) -> dict[str, Any]:
+    """The route may get these results, so they come from the query as its rules leave it."""
+    route = gate.view.find_route(gate.policy, scope) if lookup.reads_query else None
+    if route is None or not route.enforced:
+        return await run.solve(lookup)
+    as_sent = scope.get("query_string", b"")
+    inspection = Inspection(route.plan, BodyHeaders(), as_sent)
+    deque(inspection.begin(), maxlen=0)
+    verdict = inspection.verdict()
+    if verdict.refusal is not None:
+        return {}
+    scope["query_string"] = as_sent if verdict.query is None else verdict.query
+    try:
+        return await run.solve(lookup)
+    finally:
+        scope["query_string"] = as_sent
+
+
+async def _send_uncounted_if_broken(scope: Scope, send: Send, message: Message) -> None:
+    """Only its handler's answer shows whether an error of the app's own was the client's fault."""
+    account = scope["limits"].account
+    if message.get("status", 0) >= 500 and account is not None:
+        account.give_back()
+    await send(message)
 
 
 def _keeps_its_seat(lookup: Lookup, gate: Gate, scope: Scope) -> bool:

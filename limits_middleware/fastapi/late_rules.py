@@ -10,6 +10,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from decimal import Decimal
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -170,6 +171,8 @@ def _as_json(value: Any) -> Any:
         return value.decode() if is_text else "x" * len(value)
     if isinstance(value, SEQUENCES):
         return [*value]
+    if isinstance(value, Decimal):
+        return str(value)
     if hasattr(value, "model_fields_set") or hasattr(value, "__dataclass_fields__"):
         return _members(value)
     if hasattr(value, "get_secret_value"):

@@ -14,7 +14,7 @@ from limits_middleware.fastapi.types import Kind, Type
 from limits_middleware.fastapi.values import ABSENT, SEQUENCES, branches_for, find
 from limits_middleware.rules.amounts import UNLIMITED
 
-# A step is the validation of one number, which takes at least 25 ns.
+# A step is the validation of one number, which takes at least 15 ns.
 _MODEL_STEPS = 16
 _FIELD_STEPS = 3
 _ERROR_STEPS = 6
@@ -58,6 +58,7 @@ class LookAhead:
         self._most_steps = most_steps
         self._parse = parse
         self._steps = 0
+        self._is_in_text = False
         self._outcomes: dict[tuple[Type, int], tuple[Mistakes | None, int, int]] = {}
         self.instance_bytes = 0
         self.dropped_bytes = 0
@@ -83,7 +84,9 @@ class LookAhead:
         return Mistakes(self._costs.error_bytes[node], 1, (), value)
 
     def at_leaf(self, node: Type, value: Any) -> Mistakes | None:
-        is_right = "missing" in node.core or self._costs.takes(node, value)
+        is_right = "missing" in node.core or self._costs.takes(
+            node, value, was_text=self._is_in_text
+        )
         return None if is_right else self._wrong(node, value)
 
     def at_forgiving(self, node: Type, value: Any) -> None:
@@ -99,8 +102,10 @@ class LookAhead:
         parsed = self._parse(value) if isinstance(value, str | bytes) else ABSENT
         if parsed is ABSENT:
             return self._wrong(node, value)
-        # pydantic reads this text by its rules for JSON, which are laxer than a strict type's.
-        mistakes = None if node.config.get("strict") else self.look(node.inner[0], parsed)
+        was_in_text = self._is_in_text
+        self._is_in_text = True
+        mistakes = self.look(node.inner[0], parsed)
+        self._is_in_text = was_in_text
         return mistakes and mistakes._replace(shown=value)
 
     def at_list(self, node: Type, value: Any) -> Mistakes | None:

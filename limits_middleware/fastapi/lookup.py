@@ -6,8 +6,10 @@ as a database session, is handed over too, so that it closes when and how the ro
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
+from copy import copy
 from traceback import walk_tb
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -57,11 +59,19 @@ class Lookup:
         """The route depends on some of the same things."""
         self.keeps_open = any(_yields(dependant.call) for dependant in self.dependants)
         self.needs_thread = any(is_sync(dependant.call) for dependant in self.dependants)
+        self.reads_query = any(dependant.query_params for dependant in self.dependants)
         self.needs_lifespan = any(getattr(d, "scope", None) == "lifespan" for d in self.dependants)
 
     def share_with(self, handler: Dependant) -> None:
         """Put a hand-over before each of the handler's dependencies that needs one of ours."""
         ours = {dependant.call for dependant in self.dependants}
+        shared = [dependant for dependant in dependants_in(handler)[1:] if dependant.call in ours]
+        uses = Counter(dependant.call for dependant in shared)
+        for dependant in shared:
+            # The cache changes nothing for what is used once, except that it can have our result.
+            dependant.use_cache |= uses[dependant.call] == 1
+        first_uses = {dependant.call: dependant for dependant in reversed(shared)}
+        self.roots = {name: _as_used(root, first_uses) for name, root in self.roots.items()}
         listed: list[Dependant] = []
         for dependency in handler.dependencies:
             calls = {dependant.call for dependant in dependants_in(dependency)}
@@ -71,6 +81,15 @@ class Lookup:
                     listed.append(get_dependant(path=handler.path or "", call=_HandOver(calls)))
             listed.append(dependency)
         handler.dependencies[:] = listed
+
+
+def _as_used(dependant: Dependant, uses: Mapping[Any, Dependant]) -> Dependant:
+    """As the route has it. Its security scopes and its ``scope`` are part of its cache's key."""
+    used = copy(uses.get(dependant.call, dependant))
+    used.name = dependant.name
+    if dependant.call not in uses:
+        used.dependencies = [_as_used(inner, uses) for inner in dependant.dependencies]
+    return used
 
 
 def _yields(call: Any) -> bool:
@@ -112,7 +131,7 @@ class LookupRun:
             **getattr(routed_to, "dependency_overrides", {}),
         }
         for name, root in lookup.roots.items():
-            if any(dependant.call in self.failures for dependant in dependants_in(root)):
+            if not all(map(self._can_run, dependants_in(root))):
                 continue
             # What was made at start-up belongs to the protected app, and not to a mounted one.
             scope["app"] = self._app if lookup.needs_lifespan else routed_to
@@ -141,6 +160,11 @@ class LookupRun:
         if "client" in results:  # A record may not be readable once its session has closed.
             results["client"] = name_of_client(results["client"])
         return results
+
+    def _can_run(self, dependant: Any) -> bool:
+        is_http = isinstance(self._connection, Request)
+        lacking = dependant.websocket_param_name if is_http else dependant.request_param_name
+        return not lacking and dependant.call not in self.failures
 
     def _is_an_answer(self, error: Exception, routed_to: Any) -> bool:
         if isinstance(error, HTTPException):

@@ -5,7 +5,7 @@ the Rules that FastAPI drops from a signature.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
@@ -14,7 +14,7 @@ from limits_middleware.apps.routes import Served, served_by
 from limits_middleware.fastapi.types import Kind, Type, TypeReader, rules_in_extra, with_rules
 from limits_middleware.policy.schemas.json_schema import as_table
 from limits_middleware.policy.schemas.operations import Operation
-from limits_middleware.policy.schemas.shapes import Shape, reachable
+from limits_middleware.policy.schemas.shapes import Shape
 from limits_middleware.policy.schemas.stating import unusable
 from limits_middleware.refusal import pointer_to
 from limits_middleware.rules.rule import Rule
@@ -60,20 +60,27 @@ def dependants_in(root: Any, overrides: Mapping[Any, Any] | None = None) -> list
 
 
 class Signature:
-    """The parameters of one route. Raises PolicyError for a Rule that is on none of them."""
+    """The parameters of one route, and of the dependencies that are ``looked_up`` before it.
+
+    Raises PolicyError for a Rule that is on none of them.
+    """
 
     def __init__(
-        self, route: Any, reader: TypeReader, overrides: Mapping[Any, Any] | None = None
+        self,
+        route: Any,
+        reader: TypeReader,
+        overrides: Mapping[Any, Any] | None = None,
+        looked_up: Sequence[Any] = (),
     ) -> None:
         self._route = route
         self._reader = reader
         self.is_complete = True
         """False while some type has a forward reference that is not defined yet."""
-        self.parameters = [
-            parameter
-            for dependant in dependants_in(route.dependant, overrides)
-            for parameter in self._parameters_of(dependant)
-        ]
+        own = dependants_in(route.dependant, overrides)
+        calls = {id(dependant.call) for dependant in own}
+        before = (one for root in looked_up for one in dependants_in(root, overrides))
+        dependants = [*own, *(one for one in before if id(one.call) not in calls)]
+        self.parameters = [found for one in dependants for found in self._parameters_of(one)]
 
     def at(self, place: str) -> list[Parameter]:
         return [parameter for parameter in self.parameters if parameter.place == place]
@@ -134,10 +141,7 @@ class Signature:
 
 def _is_a_model(root: Type) -> bool:
     """In a form or a query, a model stands for its fields."""
-    same_value = reachable(
-        [root], lambda node: [] if node.inside or node.kind is Kind.JSON else node.inner
-    )
-    return any(node.kind is Kind.FIELDS and "array" not in node.sizes for node in same_value)
+    return any(node.kind is Kind.FIELDS and "array" not in node.sizes for node in root.same_value())
 
 
 def _rules_in_signature(call: Any) -> dict[str, list[Rule]]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from limits_middleware.fastapi.costs import Costs
 from limits_middleware.fastapi.lookahead import LookAhead
 from limits_middleware.fastapi.parameters import Parameter
-from limits_middleware.fastapi.types import Kind, Type
+from limits_middleware.fastapi.types import Field, Kind, Type, Way
 from limits_middleware.policy.route import RoutePolicy, is_presets_amount
+from limits_middleware.policy.schemas.shapes import reachable
 from limits_middleware.rules.names import LimitTable, resolve
 from limits_middleware.rules.rule import Rule
 from limits_middleware.scan.formats import format_named
@@ -32,13 +34,40 @@ def fitted(
         settings.pop("format", None)
     elif body and body[0].is_json and not (body[0].is_whole and _is_untyped(body[0].type)):
         fields = {path: replace(rule, any_shape=True) for path, rule in fields.items()}
-        if body[0].is_whole and body[0].type.bare.kind is Kind.FIELDS:
-            fields |= _defaults_for(body[0].type.bare, fields, names)
+        each = [fields | _defaults_for(model, fields, names) for model in _models_of(body)]
+        if each and all(one == each[0] for one in each):
+            fields = each[0]
+        elif each:  # A default would suit only some branches of a union, so none gets one.
+            fields |= _defaults_for(Type(), fields, names)
+    elif is_presets_amount(settings.get("max_part_bytes")) and _has_other_files(body, fields):
+        del settings["max_part_bytes"]
     return top.changed(settings=settings, fields=fields)
 
 
 def _is_untyped(body: Type) -> bool:
     return body.bare.kind in (Kind.UNKNOWN, Kind.MAP)
+
+
+def _has_other_files(body: Sequence[Parameter], fields: dict[str, Rule]) -> bool:
+    """Whether the app takes a file under a name that the preset doesn't know."""
+    others = (one.type for one in body if fields.keys().isdisjoint(one.names))
+    return any(node.is_file for node in reachable(others, Type.children))
+
+
+def _models_of(body: Sequence[Parameter]) -> list[Type]:
+    """What the whole body may be. Several parameters are like one model's fields."""
+    if body[0].is_whole:
+        return [node for node in body[0].type.same_value() if node.kind is Kind.FIELDS]
+    fields = []
+    for one in body:
+        info = one.field.field_info
+        ways: list[Way] = [[name] for name in one.names]
+        fields.append(Field(one.names[0], ways, one.type, info.is_required(), info.default))
+    return [Type(kind=Kind.FIELDS, fields=fields)]
+
+
+def _amount(names: LimitTable, given: object) -> int:
+    return int(resolve(given, "items", names, signed=True))
 
 
 def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> dict[str, Rule]:
@@ -59,9 +88,12 @@ def _defaults_for(model: Type, fields: dict[str, Rule], names: LimitTable) -> di
         changed |= {other: replace(fields[other], default=None, pool=None) for other in pool}
         if name is not None:
             field = declared[name]
-            amount = int(resolve(rule.default, "items", names))
+            amount = _amount(names, rule.default)
             asks_for_less = isinstance(field.default, int) and 0 <= field.default <= amount
             refuses = LookAhead(Costs(field.type), enough=0).look(field.type, amount)
-            default = None if asks_for_less or refuses or field.is_required else rule.default
+            own = (one for node in field.type.same_value() for one in node.rules)
+            caps = (cap for one in own for cap in (one.clamp_max, one.max_value) if cap is not None)
+            tightest = min([rule.default, *caps], key=partial(_amount, names))
+            default = None if asks_for_less or refuses or field.is_required else tightest
             changed[name] = replace(fields[name], default=default, pool=None)
     return changed

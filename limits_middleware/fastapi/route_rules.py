@@ -1,6 +1,6 @@
 """The limits of one of an app's routes: what its author wrote there, with a policy laid over it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,11 +8,11 @@ from fastapi.dependencies.utils import get_dependant
 from fastapi.routing import APIRoute
 
 from limits_middleware import limits
-from limits_middleware.apps.layers import layers
 from limits_middleware.apps.routes import Served
 from limits_middleware.fastapi.parameters import Parameter, Signature
 from limits_middleware.fastapi.presets import fitted
-from limits_middleware.fastapi.types import Kind, Type, TypeReader
+from limits_middleware.fastapi.tools import tools_at
+from limits_middleware.fastapi.types import LEAST_CHARS, LEAST_ITEMS, Kind, Type, TypeReader
 from limits_middleware.fastapi.validation import Check, GuardedAdapter, check_as_sent
 from limits_middleware.policy.compiled import Route, compile_route
 from limits_middleware.policy.matching import Match
@@ -35,10 +35,6 @@ from limits_middleware.rules.paths import Path
 from limits_middleware.rules.rule import Rule, options_of
 from limits_middleware.scan.plan import Plan
 
-# A value that is a little past a schema's own bound is an ordinary mistake, which FastAPI explains
-# better than we would. So such a bound becomes a cap only from these sizes on.
-_LEAST_CHARS = 64 * 1024
-_LEAST_ITEMS = 1024
 _OF_MEDIA = {name for name, option in OPTIONS.items() if option.family == "media"}
 _NO_SETTINGS = dict.fromkeys(("max_values", "max_depth", "max_watched_values", "max_key_bytes"))
 
@@ -57,7 +53,12 @@ class RouteRules:
     """
 
     def __init__(
-        self, served: Served, app: Any, own_limits: Mapping[str, int], overrides: Mapping[Any, Any]
+        self,
+        served: Served,
+        app: Any,
+        own_limits: Mapping[str, int],
+        overrides: Mapping[Any, Any],
+        looked_up: Sequence[Any],
     ) -> None:
         self._served = served
         self._arguments: dict[str, Any] = {}
@@ -67,11 +68,12 @@ class RouteRules:
         self._body: list[Parameter] = []
         self.checks: list[Check] = []
         self.is_complete = True
-        tools = _tools_at(served, app)
+        tools = tools_at(served, app)
         if tools is not None:
             self._arguments = {"format": "mcp", "tools": tools}
         if getattr(served.route, "dependant", None) is not None:
-            self._read(Signature(served.route, TypeReader(_LEAST_CHARS, _LEAST_ITEMS), overrides))
+            reader = TypeReader(LEAST_CHARS, LEAST_ITEMS)
+            self._read(Signature(served.route, reader, overrides, looked_up))
             if overrides and self.checks:
                 _add_first(served.route.dependant, check_as_sent)
         self._max_body = own_limits.get("max_body_size")
@@ -100,8 +102,9 @@ class RouteRules:
         if is_raw and body.root.options.keys() & _OF_MEDIA:
             raise unusable("the image in a body of raw bytes. Use format = 'raw'")
         if not self._body[0].is_json:
+            # A named format is strict, and a schema's own bounds are not worth that.
             fields = flat_rules(body.root.members, any_shape=True)
-            if fields:
+            if fields and body.paths:
                 self._arguments |= {"fields": fields, "format": "form"}
         elif not is_raw:
             check_placement(body.root)
@@ -111,7 +114,8 @@ class RouteRules:
         may_decode = (
             getattr(route_class, "get_route_handler", None) is not APIRoute.get_route_handler
         )
-        self._add_checks(signature, "body", body, is_scanned=not (is_raw or may_decode))
+        may_be_text = self._body[0].is_json and "string" in body.root.sizes
+        self._add_checks(signature, "body", body, is_scanned=not (may_be_text or may_decode))
 
     def _add_checks(
         self, signature: Signature, place: str, unfolded: Unfolding, *, is_scanned: bool
@@ -127,10 +131,11 @@ class RouteRules:
                 if node.rules
                 if not (is_scanned and unfolded.judges(node))
                 or node in hidden
-                or _may_be_decoded_otherwise(parameter, node)
+                or not (parameter.is_json or _is_judged_flat(node, unfolded))
             ]
             for rule in (rule for node in hidden for rule in node.rules if rule.pool):
                 raise unusable(f"a map's keys or Json[...], for the pool {rule.pool!r}")
+            _check_defaults(nodes, late)
             self._late |= {node: unfolded.paths.get(node, set()) for node in late}
             if late or not check.is_bounded:
                 self.checks.append(check)
@@ -200,21 +205,26 @@ class RouteRules:
         return plans
 
 
-def _may_be_decoded_otherwise(parameter: Parameter, node: Type) -> bool:
-    """The scanner reads a form as UTF-8. Starlette reads some of it as Latin-1, which is longer."""
-    return not parameter.is_json and any(rule.max_chars is not None for rule in node.rules)
+def _is_judged_flat(node: Type, unfolded: Unfolding) -> bool:
+    """In a form or a query, the scanner has rules only for named fields, and reads them as UTF-8.
+
+    Starlette reads some bytes as Latin-1, which makes more characters.
+    """
+    is_named = all(path and isinstance(path[0], str) for path in unfolded.paths[node])
+    return is_named and all(rule.max_chars is None for rule in node.rules)
+
+
+def _check_defaults(nodes: list[Type], late: list[Type]) -> None:
+    """The scanner puts a default in under one name, and can't know which branch will get it."""
+    several = (field.type for node in nodes for field in node.fields if len(field.ways) > 1)
+    same_value = (node for field in several for node in field.same_value())
+    if any(rule.default is not None for node in (*late, *same_value) for rule in node.rules):
+        raise unusable(
+            "a field in a union or with several names, if it has a default."
+            " Give the field itself that default"
+        )
 
 
 def _add_first(handler: Any, call: Any) -> None:
     if all(dependency.call is not call for dependency in handler.dependencies):
         handler.dependencies.insert(0, get_dependant(path="", call=call))
-
-
-def _tools_at(served: Served, app: Any) -> Mapping[str, Mapping[str, Rule]] | None:
-    """fastmcp's app, which ``app.mcp()`` makes too, says what it serves and where."""
-    for layer in (app, *layers(getattr(served.route, "app", None))):
-        state = getattr(layer, "state", None)
-        server = getattr(state, "fastmcp_server", None)
-        if server is not None and getattr(state, "path", None) == served.route.path:
-            return derive.from_mcp_tools(server, "/").routes[0].tools
-    return None

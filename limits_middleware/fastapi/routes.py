@@ -67,8 +67,10 @@ class RouteTree:
         for layer in (*layers(getattr(route, "app", None)), handling, route):
             limits |= _limits_of(layer)
         inner = innermost(getattr(route, "app", None))
-        has_a_plain_router = type(getattr(inner, "router", inner)).__call__ is Router.__call__
-        if kind_of(route) in ("Mount", "Host") and has_a_plain_router and not protection_of(inner):
+        router = getattr(inner, "router", inner)
+        # Another kind of router may never call its routes' handles.
+        is_known = kind_of(router) == "APIRouter" or type(router).__call__ is Router.__call__
+        if kind_of(route) in ("Mount", "Host") and is_known and not protection_of(inner):
             yield from self._read(inner, prefix + getattr(route, "path", ""), limits)
             return
         if not isinstance(handling.handle, _Handle):

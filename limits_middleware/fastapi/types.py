@@ -12,7 +12,14 @@ from typing import Any, NamedTuple, TypeAlias
 from starlette.datastructures import UploadFile
 
 from limits_middleware.policy.schemas.json_schema import sizes_of_words
-from limits_middleware.policy.schemas.shapes import CHANGED, ROOM_FOR_A_WORD, UNREAD, Shape
+from limits_middleware.policy.schemas.shapes import (
+    CHANGED,
+    ROOM_FOR_A_WORD,
+    UNREAD,
+    Shape,
+    reachable,
+)
+from limits_middleware.policy.schemas.stating import unusable
 from limits_middleware.rules.amounts import UNLIMITED
 from limits_middleware.rules.paths import Wildcard
 from limits_middleware.rules.rule import SCHEMA_KEYWORD, Rule, rule_in_schema
@@ -20,6 +27,11 @@ from limits_middleware.rules.rule import SCHEMA_KEYWORD, Rule, rule_in_schema
 Core: TypeAlias = Mapping[str, Any]
 Way: TypeAlias = list[str | int]
 """The keys and indexes under which a model looks for a field."""
+
+# A value that is a little past a schema's own bound is an ordinary mistake, which the app explains
+# better than we would. So under protect, such a bound becomes a cap only from these sizes on.
+LEAST_CHARS = 64 * 1024
+LEAST_ITEMS = 1024
 
 
 class Kind(Enum):
@@ -61,6 +73,11 @@ class Type(Shape):
     def children(self) -> list["Type"]:
         """Unlike its parts as a shape, these include what a scanner can't see."""
         return [*self.inner, *(field.type for field in self.fields)]
+
+    def same_value(self) -> list["Type"]:
+        """The types that its value meets, through any wrappers, validators and unions."""
+        opened = (Kind.FIELDS, Kind.LIST, Kind.MAP, Kind.JSON)
+        return reachable([self], lambda node: [] if node.kind in opened else node.inner)
 
     @cached_property
     def bare(self) -> "Type":
@@ -123,6 +140,7 @@ _HARMLESS_MODULES = (
     "pydantic._internal._validators",
     "pydantic._internal._std_types_schema",
     "pydantic.networks",
+    "pydantic.types",
 )
 
 
@@ -224,8 +242,10 @@ class TypeReader:
 
     def _fill_container(self, node: Type) -> None:
         core = node.core
-        # A set's bound is on what is left without the repeats.
-        most = None if "set" in core["type"] else core.get("max_length")
+        # The bound is on what is left, without a set's repeats or the items that are omitted.
+        parts = (core.get(key) for key in ("items_schema", "keys_schema", "values_schema"))
+        omits = any(isinstance(part, dict) and part.get("on_error") == "omit" for part in parts)
+        most = None if omits or "set" in core["type"] else core.get("max_length")
         size = UNLIMITED if most is None else max(most, self._least_items)
         if node.kind is Kind.MAP:
             node.keys = self._type_for(core.get("keys_schema"), node.config)
@@ -258,6 +278,8 @@ class TypeReader:
             step = Wildcard.ITEM if isinstance(way[0], int) else way[0]
             node.inside.setdefault(step, Shape()).any_of.append(_below(way[1:], shape))
         extra = core.get("extra_behavior") or node.config.get("extra_fields_behavior")
+        if _rules_on(core.get("extras_keys_schema") or {}):
+            raise unusable("the keys of a model's extra fields. Use the setting max_key_bytes")
         if extra == "allow" and not is_positional:
             node.inner = [self._type_for(core.get("extras_schema"), node.config)]
             node.inside[Wildcard.KEY] = node.inner[0]
@@ -294,8 +316,9 @@ class TypeReader:
             sizes = sizes_of_words([getattr(word, "value", word) for word in words])
         elif name in _TEXTS:
             is_stripped = core.get("strip_whitespace") or node.config.get("str_strip_whitespace")
+            is_encoded = name == "bytes" and node.config.get("val_json_bytes", "utf8") != "utf8"
             most = core.get("max_length", ROOM_FOR_A_WORD if name == "uuid" else None)
-            sizes = {"string": UNLIMITED if most is None or is_stripped else most}
+            sizes = {"string": UNLIMITED if most is None or is_stripped or is_encoded else most}
         else:
             classes = {str: "string", list: "array", dict: "object", int: "scalar"}
             taken = (

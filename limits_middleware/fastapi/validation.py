@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
+from fastapi import HTTPException
 from pydantic_core import PydanticCustomError, ValidationError
 from starlette.requests import HTTPConnection, Request
 from starlette.types import Scope
@@ -134,6 +135,14 @@ class Check:
         return errors * each > _LITTLE
 
 
+class _Refused(LimitExceeded, HTTPException):
+    """It passes through the app's own code, which may take any other exception for a crash."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        HTTPException.__init__(self, refusal.status, refusal.detail)
+        self.refusal = refusal
+
+
 @contextmanager
 def _reporting(scope: Scope) -> Iterator[None]:
     """In a dry run, the first refusal is reported and nothing is raised."""
@@ -145,7 +154,7 @@ def _reporting(scope: Scope) -> Iterator[None]:
             raise LimitExceeded(past("max_depth", ticket.route.settings.max_depth)) from None
     except LimitExceeded as error:
         if ticket.route.enforced:
-            raise
+            raise _Refused(error.refusal) from None
         if ticket.verdict.refusal is None:
             ticket.verdict = ticket.verdict._replace(refusal=error.refusal)
             ticket.report(scope)

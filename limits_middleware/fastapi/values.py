@@ -54,6 +54,6 @@ def branches_for(node: Type, value: Any) -> list[Type]:
         return node.inner
     tag = find(value, ways_in(where))[1]
     tags = [*node.core["choices"]]
-    if isinstance(tag, str) and tag in tags:
+    if tag in tags:
         return [node.inner[tags.index(tag)]]
-    return [] if all(isinstance(known, str) for known in tags) else node.inner
+    return [] if all(isinstance(known, str | int | None) for known in tags) else node.inner

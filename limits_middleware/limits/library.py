@@ -60,7 +60,7 @@ MAX_DRAIN_SECONDS = cut("MAX_DRAIN_SECONDS", 10, "seconds", "How long that may t
 MAX_DRAIN_IDLE_SECONDS = cut("MAX_DRAIN_IDLE_SECONDS", 1, "seconds", "The silence that ends it.")
 
 # What protect() adds.
-MAX_VALIDATION_STEPS = refused("MAX_VALIDATION_STEPS", 40_000_000, "steps",
+MAX_VALIDATION_STEPS = refused("MAX_VALIDATION_STEPS", 70_000_000, "steps",
     "The work that unions without a discriminator may cause, under `protect`: a second of CPU.",
     "Nest it less deeply, or send less in one request.")
 MAX_VALIDATION_ERRORS = cut("MAX_VALIDATION_ERRORS", 10, "items",

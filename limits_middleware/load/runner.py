@@ -130,7 +130,12 @@ class Run:
                 needs = await one()
 
         first = await one()
-        if scenario.method != "WS" and not outcomes[0].error.startswith(("no", "time")):
+        has_time = not self.keeps_to_time or perf_counter() + first < self.end
+        if (
+            has_time
+            and scenario.method != "WS"
+            and not outcomes[0].error.startswith(("no", "time"))
+        ):
             first = max(first, await one())
         await asyncio.gather(*(sender(first * self.concurrency) for _ in range(self.concurrency)))
         return result_of(scenario, outcomes)

@@ -33,7 +33,7 @@ _BYTES_A_SECOND = 200e6
 _LEAST_AT_A_RATE = 3.0  # seconds
 NEAR_THE_RATE = 0.8  # A run that offers less than this share of its rate proves nothing.
 _MOST_LATE = 0.1  # of the answers
-_ANOTHER_PLAN = "its answers announce a larger quota than the policy's: give its plan as --policy"
+_ANOTHER_PLAN = "its answers announce a larger quota or none: if it has a guard, give its plan"
 
 
 def quota_jobs(
@@ -121,12 +121,10 @@ async def _use_up(
 
 
 def _announced(outcome: Outcome, quota: Quota) -> float:
-    """The amount of the same quota that an answer gives, or the policy's if it gives none."""
+    """The amount of the same quota that an answer gives. It is infinite if it gives none."""
     name = f"{quota.unit}-per-{quota.period}".replace(" ", "-").encode()
     found = re.search(rb'"%b";q=(\d+)' % re.escape(name), outcome.quotas)
-    if found is None:
-        return math.inf if outcome.quotas else quota.amount
-    return int(found[1])
+    return math.inf if found is None else int(found[1])
 
 
 def rate_jobs(

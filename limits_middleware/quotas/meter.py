@@ -29,6 +29,7 @@ from limits_middleware.scan.verdict import Findings, Tokens
 
 _EVENTS = BodyHeaders(types=(b"text/event-stream",))
 
+_LINES = (b"application/x-ndjson", b"application/jsonl")
 _LINE_END = re.compile(rb"[\r\n]")
 _DATA = b"data:"
 _MAX_NUMBER_CHARS = 1000
@@ -57,7 +58,7 @@ class Meter:
         self.text = request.of_text
 
     def begin(self, headers: BodyHeaders, *, failed: bool = False) -> None:
-        is_events = headers.media_type == _EVENTS.media_type
+        is_events = headers.media_type in (_EVENTS.media_type, *_LINES)
         self._answer = Inspection(_plan(is_events), headers._replace(length=0))
         self._is_stream = is_events or failed
         self._has_failed = failed
@@ -157,14 +158,15 @@ def _plan(of_events: bool) -> Plan:
 
 
 class _Events(Reader):
-    """Server-sent events. It scans the data of each as JSON, and passes over what isn't."""
+    """Server-sent events or JSON Lines. It scans the data of each as JSON, and skips what isn't."""
 
     def __init__(self, plan: Plan, findings: Findings, headers: BodyHeaders) -> None:
         self._plan = plan
         self._findings = findings
         self._tally = findings.new_tally(plan.json)
-        self._start = b""
-        """The first bytes of the line, which tell whether it is data."""
+        self._prefix = b"" if headers.media_type in _LINES else _DATA
+        self._start: bytes | None = b""
+        """The first bytes of the line, until they have told whether it is data."""
         self._document: Document | None = None
 
     def feed(self, data: bytes) -> Iterator[Step]:
@@ -172,14 +174,16 @@ class _Events(Reader):
             if index:
                 self._start = b""
                 self._document = None
-            missing = len(_DATA) - len(self._start)
-            if missing:
+            missing = 0
+            if self._start is not None and line:
+                missing = len(self._prefix) - len(self._start)
                 self._start += line[:missing]
-                if self._start == _DATA:
+                if self._start == self._prefix:
                     plan = self._plan
                     self._document = Document(
                         plan, self._findings, self._tally, plan.root, bom=False
                     )
+                    self._start = None
             if self._document is not None and (piece := line[missing:]):
                 try:
                     yield from (PAUSE for _ in self._document.feed(piece))

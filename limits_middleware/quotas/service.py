@@ -12,6 +12,7 @@ import tempfile
 from collections import Counter
 from contextlib import suppress
 from hashlib import blake2b
+from itertools import pairwise
 from pathlib import Path
 from traceback import walk_stack
 
@@ -41,11 +42,13 @@ def file_for(guard: str) -> Path:
 
 def _service() -> tuple[str, str]:
     """A short name for people, and the whole name. To change these is to lose counts."""
-    script = next((word for word in sys.argv if word.endswith(".py")), sys.argv[0])
+    # Several services may share one file of settings, so that doesn't name any of them.
+    words = [word for before, word in pairwise(["", *sys.argv]) if not _is_config(before, word)]
+    script = next((word for word in words if word.endswith(".py")), sys.argv[0])
     file = Path(script)
     name = file.stem
     attribute = "app"
-    for word in sys.argv[1:]:
+    for word in words[1:]:
         module, colon, rest = word.partition(":")
         if colon and (found := getattr(sys.modules.get(module), "__file__", None)):
             file = Path(found)
@@ -55,6 +58,10 @@ def _service() -> tuple[str, str]:
     # Several services may run one installed program, each from a folder of its own.
     place = Path.cwd() / name if file.is_relative_to(sys.prefix) else file
     return re.sub(r"\W", "-", file.stem), f"{place}:{attribute}"
+
+
+def _is_config(before: str, word: str) -> bool:
+    return before in ("-c", "--config") or word.startswith("--config=")
 
 
 def _folder() -> Path:

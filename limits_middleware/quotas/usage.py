@@ -12,7 +12,7 @@ _TEXT_KEYS = (
 )
 _TEXTS = (
     *(f"choices[*].{part}.{key}" for part in ("delta", "message") for key in _TEXT_KEYS),
-    *("choices[*].text", "output[*].content[*].text", "content[*].text"),
+    *("choices[*].text", "output[*].content[*].text", "content[*].text", "message.content"),
     *("delta", "delta.text", "delta.thinking", "delta.partial_json"),
 )
 

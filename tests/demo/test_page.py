@@ -226,3 +226,18 @@ def test_an_outage_is_a_gap_and_the_page_follows_a_new_service(page, tmp_path):
             expect(page.locator(f"#tried-{name}")).to_contain_text("Admitted")
             page.get_by_label(f"One past: {name}").click()
             expect(page.locator(f"#tried-{name}")).to_contain_text(f"({name})")
+
+
+def test_a_link_comes_back_once_both_of_its_memories_have(page, server):
+    def call(name, **arguments):
+        return httpx.post(f"{server.url}/{name}", json=arguments | {"workspace": "links"}).json()
+
+    first, second = (call("remember", fact=fact)["id"] for fact in ("a cause", "an effect"))
+    call("relate", **{"from": first, "to": second, "relation": "supports"})
+    page.get_by_label("Workspace").fill("links")
+    expect(named(page, "Forget")).to_have_count(2)
+    for control in ("Forget", "Undo"):
+        for left in (1, 0):
+            named(page, control).first.click()
+            expect(named(page, control)).to_have_count(left)
+    assert len(call("why", decision=first)["edges"]) == 1

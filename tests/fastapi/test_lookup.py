@@ -2,15 +2,27 @@
 
 from functools import partial
 from inspect import signature
+from itertools import count
 from typing import Annotated
 
 import anyio
 import pytest
-from fastapi import BackgroundTasks, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi import (
+    BackgroundTasks,
+    Depends,
+    FastAPI,
+    Header,
+    HTTPException,
+    Request,
+    Response,
+    Security,
+    WebSocket,
+)
 from fastapi.params import Depends as DependsClass
+from fastapi.security import OAuth2PasswordBearer
 from fastapi.testclient import TestClient
 
-from limits_middleware import Policy, protect
+from limits_middleware import Policy, Rule, protect
 from tests.support.harness import STALL, call
 
 JSON = {"content-type": "application/json", "code": "a"}
@@ -132,3 +144,87 @@ def test_a_plan_may_come_from_a_dependency_that_starts_with_the_app():
     with TestClient(app) as client:
         assert [client.get(f"{path}?tenant=acme").json() for path in ("/", "/in/")] == ["pro"] * 2
         assert app.routes == routes
+
+
+def redeeming():
+    """A dependency that takes each code once."""
+
+    def redeem(code: Annotated[str, Depends(OAuth2PasswordBearer("token"))]):
+        if code in seen:
+            raise HTTPException(401)
+        seen.add(code)
+        return code
+
+    seen = set()
+    return redeem
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        partial(Security, scopes=["read"]),
+        partial(Depends, use_cache=False),
+        *[partial(Depends, scope="request")] * ("scope" in signature(DependsClass).parameters),
+    ],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_it_runs_once_however_the_route_asks_for_it(use, is_nested):
+    redeem = redeeming()
+    hook = (lambda code=Depends(redeem): code) if is_nested else redeem
+    app = protect(FastAPI(), Policy(client=Depends(hook)))
+
+    @app.get("/")
+    def read(request: Request, code=use(redeem)):
+        return [code, request.scope["limits"].client]
+
+    code, client = TestClient(app).get("/", headers={"authorization": "Bearer a"}).json()
+    assert (code, client[0]) == ("a", "#")
+
+
+def test_a_route_that_asks_twice_without_the_cache_gets_two_results():
+    numbers = count(1)
+    ticket = lambda: next(numbers)  # noqa: E731
+    app = protect(FastAPI(), Policy(client=Depends(ticket)))
+    app.get("/")(lambda a=Depends(ticket), b=Depends(ticket, use_cache=False): [a, b])
+    assert TestClient(app).get("/").json() == [1, 2]
+
+
+def test_it_gets_the_query_as_the_rules_leave_it():
+    def page(size: Annotated[int, Rule(clamp_max=10)] = 1):
+        return size
+
+    def user(key: Annotated[str, Rule(max_bytes=5)] = "", size=Depends(page)):
+        keys.append(key)
+
+    app, keys = protect(FastAPI(), Policy(client=Depends(user))), []
+    app.get("/")(lambda size=Depends(page): size)
+    answer = TestClient(app).get("/?size=1000&key=a")
+    assert (answer.json(), answer.headers["limits-clamped"]) == (10, "?size=10")
+    assert TestClient(app).get("/?key=too+long").status_code == 413
+    assert keys == ["a"]
+
+
+def test_one_that_needs_a_request_leaves_a_websocket_alone():
+    def user(request: Request):
+        return "ada"
+
+    app = protect(FastAPI(), Policy(client=Depends(user)))
+
+    @app.websocket("/")
+    async def greet(socket: WebSocket):
+        await socket.accept()
+        await socket.send_text(socket.scope["limits"].client)
+
+    with TestClient(app).websocket_connect("/") as socket:
+        assert socket.receive_text() == "testclient"
+
+
+@pytest.mark.parametrize(("status", "then"), [(503, 503), (401, 429)])
+def test_an_error_that_the_app_handles_is_counted_only_if_it_is_the_clients(status, then):
+    def user():
+        raise LookupError
+
+    app = protect(FastAPI(), Policy(client=Depends(user), quota="2/month"))
+    app.add_exception_handler(LookupError, lambda request, error: Response(status_code=status))
+    app.get("/")(lambda who=Depends(user): who)
+    assert [TestClient(app).get("/").status_code for _ in range(3)] == [status, status, then]

@@ -10,13 +10,17 @@ from fastapi import (
     Depends,
     FastAPI,
     Header,
+    HTTPException,
     Query,
     Request,
+    Response,
     UploadFile,
     WebSocket,
 )
 from fastapi.routing import APIRoute
 from fastapi.testclient import TestClient
+from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic.json_schema import SkipJsonSchema
 from starlette.websockets import WebSocketDisconnect
 
 from limits_middleware import Policy, PolicyError, Rule, protect
@@ -248,3 +252,67 @@ def test_an_app_that_takes_all_other_requests_is_guarded():
     app = protect(FastAPI(), Policy(quota="1/hour"))
     app.router.default = FastAPI()
     assert [TestClient(app).get("/other").status_code for _ in range(2)] == [404, 429]
+
+
+def takes_a_map(body: dict[Short, int]): ...
+
+
+def test_a_route_class_that_catches_crashes_lets_a_refusal_through():
+    class Careful(APIRoute):
+        def get_route_handler(self):
+            async def careful(request):
+                try:
+                    return await handler(request)
+                except HTTPException:
+                    raise
+                except Exception:
+                    return Response(status_code=500)
+
+            handler = super().get_route_handler()
+            return careful
+
+    app = protect(FastAPI())
+    app.router.route_class = Careful
+    app.post("/")(takes_a_map)
+    assert TestClient(app).post("/", json={LONG: 1}).json()["rule"] == "max_bytes"
+
+
+def test_a_router_of_ones_own_and_an_app_that_is_mounted_in_itself():
+    class Logging(APIRouter):
+        async def __call__(self, *arguments):
+            await super().__call__(*arguments)
+
+    app, router = protect(FastAPI()), Logging()
+    router.post("/map")(takes_a_map)
+    app.mount("/own", router)
+    app.mount("/again", app)
+    with TestClient(app) as client:
+        for path in ("/own/map", "/again/own/map"):
+            assert [client.post(path, json={key: 1}).status_code for key in (FINE, LONG)] == [
+                200,
+                413,
+            ]
+
+
+@pytest.mark.skipif(not hasattr(FastAPI, "mcp"), reason="this FastAPI has no MCP server")
+@pytest.mark.parametrize(
+    ("kind", "value", "runs"),
+    [
+        (Annotated[str, StringConstraints(strip_whitespace=True, max_length=3)], " ADA ", True),
+        (Annotated[list[Short], BeforeValidator(str.split)], "a b", True),
+        (model(Short, Field(alias="b"), populate_by_name=True), {"a": LONG}, False),
+        (model(SkipJsonSchema[Short], ""), {"a": LONG}, False),
+    ],
+)
+def test_a_tool_is_read_as_its_function_validates(kind, value, runs):
+    app, ran = protect(FastAPI()), []
+
+    @app.mcp().tool
+    def save(given: kind) -> None:
+        ran.append(given)
+
+    params = {"name": "save", "arguments": {"given": value}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    with TestClient(app, base_url="http://localhost") as client:
+        client.post("/mcp", json=body, headers={"accept": "application/json, text/event-stream"})
+    assert bool(ran) == runs

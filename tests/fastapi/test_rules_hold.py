@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
@@ -37,6 +38,7 @@ from limits_middleware import Policy, PolicyError, RoutePolicy, Rule
 from tests.support.one_parameter import model, serving
 
 Short = Annotated[str, Rule(max_bytes=10)]
+Filled = Annotated[int, Rule(clamp_max=100, default=20)]
 FINE, LONG = "x" * 10, "x" * 99
 
 
@@ -209,6 +211,8 @@ def test_the_scanner_refuses_at_any_depth_before_a_dependency_runs():
             ...,
             "a map's keys or Json",
         ),
+        (model(Filled, Field(0, alias="b"), populate_by_name=True), ..., "a field in a union or"),
+        (model(Filled, 0) | Free, ..., "a field in a union or"),
     ],
 )
 def test_a_rule_that_cannot_be_enforced_stops_the_start(annotation, default, place):
@@ -324,3 +328,35 @@ def test_max_chars_counts_a_form_as_starlette_decodes_it():
     refused = client.post("/", content="v=日本語".encode(), headers=as_a_form)
     assert (refused.json()["rule"], refused.json()["pointer"]) == ("max_chars", "/v")
     assert client.got == ["日本語"]
+
+
+def test_a_body_that_may_be_plain_text_is_capped_as_that_too():
+    client = serving(Annotated[Short | Free, Body()])
+    answers = (
+        client.post("/", content=text, headers={"content-type": "text/plain"})
+        for text in (FINE, LONG)
+    )
+    assert [answer.status_code for answer in answers] == [200, 413]
+
+
+def test_the_extra_fields_of_a_query_are_capped():
+    class Open(BaseModel, extra="allow"):
+        __pydantic_extra__: dict[str, Short]
+
+    client = serving(Annotated[Open, Query()])
+    assert [client.post(f"/?new={text}").status_code for text in (FINE, LONG)] == [200, 413]
+
+
+def test_a_decimal_behind_a_validator_is_capped():
+    client = serving(model(Annotated[Decimal, Rule(max_value=5), BeforeValidator(len)]))
+    assert [client.post("/", json={"a": "x" * n}).status_code for n in (5, 6)] == [200, 422]
+
+
+@pytest.mark.parametrize(
+    ("cap", "coding"), [(Field(max_length=50), "none"), (Rule(max_bytes=5), "UTF-8")]
+)
+def test_a_form_with_a_mistaken_coding_passes(cap, coding):
+    client = serving(Annotated[str, Form(), cap])
+    assert (
+        client.post("/", data={"v": "a"}, headers={"content-encoding": coding}).status_code == 200
+    )

@@ -5,9 +5,9 @@ from typing import Annotated
 import anthropic
 import openai
 import pytest
-from fastapi import FastAPI, Request, UploadFile
+from fastapi import Body, FastAPI, Request, UploadFile
 from fastapi.testclient import TestClient
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from benchmarks.servers import asgi, running
 from limits_middleware import Policy, RoutePolicy, Rule, protect
@@ -95,6 +95,8 @@ def test_the_apps_own_upload_route_keeps_its_rule():
         ({"max_tokens": (int, 16)}, {"max_tokens": 16}),
         ({"max_tokens": (int, 9000)}, {"max_tokens": 500}),
         ({"max_tokens": (int | None, Field(None, le=100))}, {"max_tokens": None}),
+        ({"max_tokens": (Annotated[int | None, Rule(clamp_max=9)], None)}, {"max_tokens": 9}),
+        ({"max_tokens": (Annotated[int | None, Rule(max_value=9)], None)}, {"max_tokens": 9}),
     ],
 )
 def test_the_output_cap_is_put_only_where_the_model_takes_it(fields, got):
@@ -130,3 +132,39 @@ def test_the_real_sdks_can_call_a_typed_api():
             chats.create(**saying("x" * 101))
         with pytest.raises(anthropic.APIStatusError, match="larger than 100 bytes"):
             messages.create(**saying("x" * 101), max_tokens=9)
+
+
+CAPPED = Policy.preset("openai", limits={"LLM_MAX_OUTPUT_TOKENS": 500})
+
+
+class Checked(Chat):
+    @model_validator(mode="before")
+    @classmethod
+    def look(cls, given):
+        return given
+
+
+@pytest.mark.parametrize(
+    "kind", [Checked, Chat | create_model("Other", __base__=Chat, max_tokens=(int, 9000))]
+)
+def test_the_output_cap_is_kept_from_a_model_behind_a_validator_or_in_a_union(kind):
+    assert serving(kind, CAPPED).post(CHAT, json=HELLO).status_code == 200
+
+
+def test_the_output_cap_follows_parameters_that_are_embedded():
+    app = protect(FastAPI(), CAPPED)
+
+    @app.post(CHAT)
+    def chat(messages: list[Message], max_tokens: int = Body(16)):
+        return max_tokens
+
+    assert TestClient(app).post(CHAT, json=HELLO).json() == 16
+
+
+def test_the_app_may_name_its_uploads_as_it_likes():
+    app = protect(FastAPI(), Policy.preset("openai"))
+
+    @app.post("/files")
+    def upload(documents: list[UploadFile]): ...
+
+    assert TestClient(app).post("/files", files={"documents": b"x" * 3_000_000}).status_code == 200

@@ -5,11 +5,21 @@ import tracemalloc
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import make_dataclass
+from datetime import date
 from typing import Annotated, Literal, NamedTuple
 
 import pytest
 from fastapi import Depends, Form, Request
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Json, create_model
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Json,
+    OnErrorOmit,
+    Secret,
+    create_model,
+)
 from typing_extensions import TypeAliasType, TypedDict
 
 from limits_middleware import Policy, Rule, limits
@@ -122,6 +132,16 @@ WRONG = {
         f"a {kind.__name__}": (model(kind[str, list[Line]]), {"a": {"k": EMPTY}})
         for kind in (OrderedDict, defaultdict, Mapping)
     },
+    "a secret": (model(Secret[list[Line]]), {"a": EMPTY}),
+    "Json in a strict model": (model(Json[list[Line]], strict=True), {"a": json.dumps(EMPTY)}),
+    "a union with numbers for tags": (
+        Annotated[
+            create_model("One", tag=(Literal[1], ...), a=(list[Line], ...))
+            | create_model("Two", tag=(Literal[2], ...)),
+            Field(discriminator="tag"),
+        ],
+        {"tag": 1, "a": EMPTY},
+    ),
     "a Counter": (model(Counter[str]), {"a": BY_KEY}),
     "a tuple": (model(tuple[Line, ...]), {"a": EMPTY}),
     "a list in a tuple": (model(tuple[int, list[Line]]), {"a": [1, EMPTY]}),
@@ -190,6 +210,12 @@ def test_a_recursive_union_is_stopped_once_it_would_take_over_a_second(caplog):
         (list[list[float]], [[0.12345] * 1536] * 700),
         (dict[str, list[tuple[int, int]]], {"k" * 1100: [[1, 2]] * 400_000}),
         (list[int | Roomy], [1] * 30_000),
+        (
+            model(Json[list[model(date, strict=True)]]),
+            {"a": json.dumps([{"a": "2020-01-01"}] * 9000)},
+        ),
+        (model(list[OnErrorOmit[int]], Field(max_length=1000)), {"a": [None, 1] * 600}),
+        (model(bytes, Field(max_length=99_000), val_json_bytes="base64"), {"a": "AAAA" * 30_000}),
     ],
     ids=[
         "floats",
@@ -200,6 +226,9 @@ def test_a_recursive_union_is_stopped_once_it_would_take_over_a_second(caplog):
         "embeddings",
         "pairs under a long key",
         "numbers beside a large model",
+        "strict dates in Json",
+        "items that are left out",
+        "bytes as base64",
     ],
 )
 def test_large_valid_bodies_pass_and_give_the_same_values(annotation, body):

@@ -39,6 +39,7 @@ def serving(tmp_path, capsys):
                 r["scenario"].partition(": ")[2]: r for r in json.loads(out)["scenarios"]
             }
 
+        settings = {"idle_timeout": 2.5} | settings  # A run waits for its slow body to be cut.
         protection = protection_of(load_app.build(settings))
         (policy := tmp_path / "limits.toml").write_text(
             protection.in_force(protection.policy).to_toml()
@@ -127,8 +128,15 @@ def test_quotas(serving, guarded):
         assert load("--only", "quota")[0] == 2
         code, results = load("--only", "quota", samples=SAMPLE)
     assert (code, len(results), outcomes(results)) == (
-        (0, 2, {"held"}) if guarded else (1, 2, {"failed"})
+        (0, 2, {"held"}) if guarded else (2, 2, {"inconclusive"})
     )
+
+
+def test_a_quota_that_is_announced_but_not_kept_fails(serving, monkeypatch):
+    monkeypatch.setattr("limits_middleware.load.traffic._announced", lambda _, quota: quota.amount)
+    with serving({"quota": "20 requests/hour"}, guarded=False) as load:
+        code, results = load("--only", "quota", samples=SAMPLE)
+    assert (code, outcomes(results)) == (1, {"failed"})
 
 
 @pytest.mark.parametrize("guarded", [True, False])

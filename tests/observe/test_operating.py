@@ -105,6 +105,8 @@ def test_a_wrong_switch_is_named(name, value, monkeypatch):
         (lambda scope: "a basic user", "", "#"),
         (lambda scope: "in=a cookie", "", "#"),
         (lambda scope: "in a query", "", "#"),
+        (lambda scope: "a-long-token-in-the-path", "", "#"),
+        (lambda scope: "acme", "", "acme"),
     ],
 )
 def test_a_refusal_names_its_client_but_no_secret(client, peer, shown, caplog):
@@ -118,9 +120,8 @@ def test_a_refusal_names_its_client_but_no_secret(client, peer, shown, caplog):
         "proxy-authorization": "Basic YSBiYXNpYyB1c2VyOg==",
         "cookie": r's="in\075a cookie"',
     }
-    asyncio.run(
-        call(guard, b"12", request="POST /?k=in+a+query", headers=headers, client=(peer, 1))
-    )
+    request = "POST /acme/a-long-token-in-the-path?k=in+a+query"
+    asyncio.run(call(guard, b"12", request=request, headers=headers, client=(peer, 1)))
     [name], [line] = names, caplog.messages
     assert name == shown or (name[0] == shown and len(name) == 9)
     assert line.endswith(f"[client {json.dumps(name)}]")

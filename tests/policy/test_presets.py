@@ -33,6 +33,7 @@ REQUEST_TYPES = [
     ("anthropic", "/v1/messages/count_tokens", MessageCountTokensParams),
 ]
 SMALL = """
+idle_timeout = 2.5
 [limits]
 LLM_MAX_TEXT_BYTES = 1000
 LLM_MAX_TOTAL_TEXT_BYTES = 2500

@@ -184,3 +184,12 @@ async def test_the_file_is_bounded_and_a_crowd_erases_only_itself(quota, tmp_pat
     with closing(sqlite3.connect(path)) as database:
         assert database.execute("SELECT count(*) FROM counts").fetchone()[0] <= 80
     assert (await in_file(path, quota).usage(ME))[0]["used"] == 1
+
+
+def test_services_that_share_a_servers_settings_count_apart(tmp_path):
+    (shared := tmp_path / "settings.py").write_text('wsgi_app = "main:app"')
+    command = [
+        word for word in asgi("gunicorn", "main:app", "-c", str(shared)) if word != "main:app"
+    ]
+    for folder in ("one", "other"):
+        assert statuses_of_a_run(tmp_path / folder, tmp_path / "state", command)[0] == [200, 200]

@@ -135,6 +135,7 @@ FORGED = dumps({"content": [{"input": {"usage": {"total_tokens": 9999}}, "text":
     [
         (USAGE, []),
         (gzip.compress(USAGE), [ZIPPED]),
+        (b'{"done": false}\r\n\n%b\n' % USAGE, [(b"content-type", b"application/x-ndjson")]),
         (b": hi\r\ndata: {oops\r\n\r\ndata:%b\r\n\r\ndata: %b\r\n\r\n" % (USAGE, FORGED), [EVENTS]),
         (gzip.compress(b"data: %b\n\ndata: [DONE]\n\n" % USAGE), [EVENTS, ZIPPED]),
     ],

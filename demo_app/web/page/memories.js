@@ -103,9 +103,15 @@ function asItem({ content, id, stored_at, expires_at }) {
   return item;
 }
 
-async function restore(lines) {
-  const raw = await call("import", lines);
+// A link whose other end is still forgotten can't come back yet, so each later undo tries it again.
+let looseLinks = [];
+
+async function restore(copy) {
+  const lines = [...copy.trimEnd().split("\n"), ...looseLinks];
+  const raw = await call("import", lines.join("\n"));
   if (!raw.imported) throw new Failure(`It can't be brought back: ${raw.skipped[0]?.reason}`, raw);
+  const skipped = new Set(raw.skipped.map(({ line }) => lines[line - 1]));
+  looseLinks = [...skipped].filter((line) => JSON.parse(line).type === "link");
   return raw;
 }
 

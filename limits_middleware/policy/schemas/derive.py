@@ -88,7 +88,7 @@ def arguments_for_body(
         return {}
     if "json" in formats:
         loose += unbounded(body)
-        rules = _checked_rules(body)
+        rules = checked_rules(body)
         is_implied = formats == ("json",) and rules
         # FastAPI gives text of any kind to a body that may be a string.
         is_named = (rules or (name_formats and "string" not in body.sizes)) and not is_implied
@@ -100,12 +100,13 @@ def arguments_for_body(
     return {"fields": rules, "format": "form"} if rules else {}
 
 
-def _checked_rules(root: Place) -> dict[str, Rule]:
+def checked_rules(root: Place, *, any_shape: bool = False) -> dict[str, Rule]:
+    """For a scanner that has to judge them all. Raises PolicyError if it can't."""
     check_placement(root)
     for place in root.all():
         if place.has_rule_on_keys:
             raise unusable(f"the keys of {format_path(place.path)}. Use the setting max_key_bytes")
-    return rules_for(root)
+    return rules_for(root, any_shape=any_shape)
 
 
 def check_parameters(operation: Operation) -> None:
@@ -121,7 +122,7 @@ def from_mcp_tools(tools: Any, match: str) -> Derived:
     rules = {}
     for name, arguments in tool_inputs(tools).items():
         with at(name):
-            rules[name] = _checked_rules(arguments)
+            rules[name] = checked_rules(arguments)
         loose = [path for path in unbounded(arguments) if path != "$"]
         if loose:
             derived.unbounded[name] = loose
@@ -135,7 +136,8 @@ def _listed_by(list_tools: Any) -> Any:
         return pool.submit(asyncio.run, list_tools()).result()
 
 
-def tool_inputs(tools: Any) -> dict[str, Place]:
+def tools_of(tools: Any) -> Iterable[Any]:
+    """Those of a server, of a listing, or of a list."""
     # fastmcp 2 has get_tools, which gives them by name.
     list_tools = getattr(tools, "list_tools", None) or getattr(tools, "get_tools", None)
     if list_tools:
@@ -149,8 +151,12 @@ def tool_inputs(tools: Any) -> dict[str, Place]:
         listed = tools["tools"] if isinstance(tools.get("tools"), list) else tools.values()
     if not isinstance(listed, Iterable) or isinstance(listed, str):
         raise PolicyError("expected an MCPServer, or a list of its tools.")
+    return listed
+
+
+def tool_inputs(tools: Any) -> dict[str, Place]:
     inputs = {}
-    for given in listed:
+    for given in tools_of(tools):
         tool = given.to_mcp_tool() if hasattr(given, "to_mcp_tool") else given  # fastmcp's own
         members = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})
         name = members.get("name")

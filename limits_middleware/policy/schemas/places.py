@@ -214,6 +214,8 @@ def _either(choices: list[Mapping[str, int]]) -> Mapping[str, int]:
 def _would_meet(option: str, branch: _Branch) -> bool:
     """Whether the option could refuse or change a value that this branch takes."""
     kinds = _sizes_of(branch).keys()
+    if option == "default":  # It would be put into an object of any branch.
+        return CHANGED not in branch
     if UNREAD in branch or CHANGED in branch:
         return False
     if option in (*OF_NUMBERS, "clamp_negative"):

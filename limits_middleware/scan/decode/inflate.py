@@ -13,6 +13,7 @@ _KIB = 2**10
 _MIB = 2**20
 _INPUT_STEP = 8 * _KIB  # a decoder copies the input that it leaves over, after each step
 _TINY_MEMBER = 64  # bytes, inflated
+_NO_CODING = (b"", b"identity", b"utf-8")  # Some clients give their charset as a coding.
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZLIB_METHOD_BITS = 0x0F
 _ZLIB_CHECK = 31
@@ -188,7 +189,7 @@ def names_a_known_coding(header: bytes) -> bool:
 def inflater_for(header: bytes, step: Callable[[], int], max_tiny_members: int) -> Inflater | None:
     """None for an uncompressed body. Raises LimitExceeded (415) for what we can't undo."""
     codings = [coding.strip() for coding in header.lower().split(b",")]
-    codings = [coding for coding in codings if coding not in (b"", b"identity")]
+    codings = [coding for coding in codings if coding not in _NO_CODING]
     if not codings:
         return None
     if len(codings) > 1:
