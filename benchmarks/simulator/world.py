@@ -71,6 +71,8 @@ class World:
         self.settings: dict[str, Any] = {"max_memory": "64 GiB"}
         self.calls: list[Call] = []
         self.memory = self.peak = 50 * MIB
+        self.trims: list[float] = []
+        """When the allocator was told to give memory back."""
         self.hides_leaving = False
         self.retries = 0
         self.accept_cost = 0.0
@@ -234,7 +236,9 @@ class World:
         with (
             patch("limits_middleware.capacity.capacity.monotonic", self.loop.time),
             patch("limits_middleware.machine.own_memory", lambda: self.memory),
-            patch("limits_middleware.machine.return_freed_memory", lambda: None),
+            patch(
+                "limits_middleware.machine.return_freed_memory", lambda: self.trims.append(self.now)
+            ),
         ):
             yield
 

@@ -103,7 +103,7 @@ class Control:
             if queue is not None and lane.is_failing_those_who_wait:
                 # A seat comes free in the time that an answer takes, so every client has a chance.
                 queue.serve_newest_first(now, fresh_for=max(lane.usual, TREND / 4))
-        if queue is not None and queue.is_newest_first:
+        if queue is not None and queue.is_newest_first and lane.has_seats:
             place = "the event loop" if lane.batch < math.inf else "a thread"
             self._tell([lane], f"clients give up while they wait for {place}")
         elif not lane.is_enforced and self._is_stuck_for_threads(lane, now):

@@ -9,9 +9,14 @@ from fastapi import FastAPI, WebSocket
 from prometheus_client import CollectorRegistry
 
 from limits_middleware import (
+    LimitExceeded,
     LimitsMiddleware,
     Policy,
+    Refusal,
+    RoutePolicy,
     Rule,
+    limit_exceeded_handler,
+    limits,
 )
 from tests.support.guarded import LARGE, MIB, Guarded, until
 from tests.support.harness import (
@@ -137,3 +142,47 @@ async def test_a_message_survives_a_receive_that_is_cancelled_while_it_waits(bri
             await until(lambda: spy.calls)
             await guarded({"type": "websocket", "path": "/", "headers": []}, inbox.get, None)
     assert got == [message]
+
+
+async def echo(scope, receive, send):
+    while (message := await receive())["type"] != "websocket.disconnect":
+        if message["type"] == "websocket.receive":
+            await send({"type": "websocket.send", "text": message["text"]})
+
+
+async def test_a_socket_takes_one_seat_however_many_messages_it_has():
+    guard = LimitsMiddleware(echo, Policy(max_concurrent=1, max_concurrent_per_client=1))
+    assert [sent.get("text") for sent in await converse(guard, ["a", "b"])] == ["a", "b"]
+
+
+async def test_a_client_that_leaves_while_its_handshake_waits_never_runs():
+    guarded = Guarded(max_concurrent=1)
+    async with anyio.create_task_group() as tasks:
+        guarded.start(tasks, "first", b"x")
+        await until(lambda: guarded.running)
+        with anyio.fail_after(5):  # max_wait is 10 s.
+            assert await converse(guarded.app, [], connect=True) == []
+        guarded.spy.gate.set()
+    assert guarded.running == ["first"]
+
+
+async def test_an_apps_own_refusal_is_reported_and_answered_in_the_routes_dialect():
+    def refuse():
+        raise LimitExceeded(Refusal.over(limits.MAX_FRAGMENTS))
+
+    api, refusals = FastAPI(), []
+    api.add_exception_handler(LimitExceeded, limit_exceeded_handler)
+    api.post("/x")(refuse)
+
+    @api.websocket("/x")
+    async def talk(socket: WebSocket):
+        await socket.accept()
+        await socket.receive_text()
+        refuse()
+
+    policy = Policy([RoutePolicy("WS /x", format="jsonrpc")], errors="openai")
+    guard = LimitsMiddleware(api, policy, on_refusal=lambda refusal, _: refusals.append(refusal))
+    assert (await call(guard)).json["error"]["code"] == "MAX_FRAGMENTS"
+    asked = '{"jsonrpc": "2.0", "id": 7, "method": "m"}'
+    _, answer, close = await converse(guard, [asked], connect=True)
+    assert (json.loads(answer["text"])["id"], close["code"], len(refusals)) == (7, 1008, 2)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from functools import partial
+from itertools import count
 from unittest.mock import patch
 
 import psutil
@@ -163,3 +164,42 @@ def test_the_ceiling_holds_for_requests_that_first_had_to_wait_for_a_thread():
     service.ask_for(100, 20, 5.5)
     assert service.run().statuses == {200}
     assert service.peak <= CEILING
+
+
+def test_a_route_that_takes_nothing_costs_no_reading_of_its_own():
+    service, readings = Hungry(), []
+    service.offer("/health", 1000, 2)
+    service.at(1, readings.clear)
+    with patch.object(Hungry, "memory", property(lambda _: readings.append(1) or MIB), create=True):
+        service.run()
+    assert len(readings) < 100  # A thousand requests have come since.
+
+
+@pytest.mark.parametrize(("mib", "is_told"), [(1, False), (60, True)])
+def test_the_allocator_is_told_to_give_back_only_large_buffers(mib, is_told):
+    service = Hungry()
+    service.one_by_one(mib)
+    assert bool(service.run().trims) == is_told
+
+
+def test_a_larger_body_starts_from_the_need_of_a_smaller_one():
+    service = Hungry()
+    service.one_by_one(60, body=b"x" * 2000)
+    service.ask_for(60, 40, 5, body=b"x" * 60_000)
+    assert service.run().peak <= 1.15 * CEILING
+
+
+def test_a_buffer_that_is_freed_as_the_next_is_taken_does_not_clear_the_route():
+    async def handler(call):
+        """As threads do, the third takes its buffer just as the second lets go of its own."""
+        number = next(numbers)
+        service.allocate(200 * MIB)
+        if number == 2:
+            service.allocate(-200 * MIB)
+        await asyncio.sleep(0.4 if number == 1 else 0.3)
+        service.allocate(-200 * MIB * (number != 1))
+
+    service, numbers = Hungry(), count()
+    service.route("/work", handler)
+    service.burst("/work", 8)
+    assert service.run().peak <= CEILING

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from itertools import product
+from statistics import median
 
 import pytest
 
@@ -251,3 +252,55 @@ def test_each_route_is_named_without_its_ids_and_a_client_cannot_add_names_witho
 def test_many_missing_paths_at_once_leave_room_for_real_names():
     missing = [f"/missing{word(a)}/{word(b)}" for a, b in product(range(30), range(40))]
     assert names_after([*missing, "/real"], 0) - {"*"} == {"GET /real"}
+
+
+def test_a_limit_keeps_a_short_queue_inside():
+    service = flooded().run()
+    inside = [c.sent + c.seconds - c.began for c in service.sent(14, 18) if c.is_answered]
+    assert 0.15 < median(inside) < 0.5  # The work itself takes 0.1 s.
+    assert len(inside) > 0.85 * 50 * 4
+
+
+def test_work_that_has_only_become_slow_is_tried_once_and_then_left_alone(caplog):
+    service = Service()
+    service.route("/work", lambda call: asyncio.sleep(0.1 if service.now < 2 else 3))
+    service.offer("/work", 30, 30, 200, patience=2)
+    service.run()
+    began, ended = lines(caplog)
+    assert "lost their clients" in began
+    assert ended == "no longer limiting GET /work"
+    assert max(call.began - call.sent for call in service.sent(20)) < 0.01
+
+
+@pytest.mark.parametrize(("max_wait", "before", "after"), [(3, 3, 6), (10, 6, 9)])
+def test_a_growing_queue_is_limited_once_it_would_outlast_max_wait(max_wait, before, after, caplog):
+    service = Service(max_wait=max_wait)
+    service.offer("/work", lambda t: 10 if t < 2 else 150, after)
+    early, late = (service.gauge_at(t, "concurrency_limit") for t in (before, after))
+    service.run(after + 1)
+    assert (early[0], late[0] > 0) == (0, True)
+    assert "a growing queue would make a new request wait" in lines(caplog)[0]
+
+
+def test_a_dry_run_says_nothing_of_threads_that_are_busy_but_keep_up(caplog):
+    service = Service("threads", mode="report")
+    service.offer("/work", 5, 14)
+    service.burst("/work", 100, 12, patience=5)
+    assert service.run().statuses == {200}
+    assert lines(caplog) == []
+
+
+def test_one_thread_is_always_left_for_those_that_are_inside():
+    service = Service("threads")
+    service.burst("/work", 100)
+    assert sum(call.began < 0.5 for call in service.run().calls) == 39
+
+
+def test_a_tool_that_is_in_use_keeps_its_place_among_made_up_ones():
+    service = Service(policy=Policy([RoutePolicy("POST /work", format="mcp")]))
+    for number in range(200):
+        service.burst("/work", 1, 100 + number / 10, body=tool_call(f"tool_{number}"))
+    service.burst("/work", 1, 125, body=tool_call("tool_0"))
+    seats = service.gauge_at(125.05, "seats_in_use", "POST /work tool_0")
+    service.run()
+    assert seats == [1]

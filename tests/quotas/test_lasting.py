@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import signal
 import sqlite3
 from collections import Counter
@@ -193,3 +194,13 @@ def test_services_that_share_a_servers_settings_count_apart(tmp_path):
     ]
     for folder in ("one", "other"):
         assert statuses_of_a_run(tmp_path / folder, tmp_path / "state", command)[0] == [200, 200]
+
+
+def test_a_temporary_folder_that_others_can_read_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "state").write_text("This is no folder.")
+    (shared := tmp_path / f"limits-middleware-{os.getuid()}").mkdir()
+    shared.chmod(0o777)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = asgi("uvicorn", "main:app")
+    assert statuses_of_a_run(tmp_path / "app", tmp_path / "state", command)[0] == [200, 200]
+    assert not [*shared.iterdir()]

@@ -279,3 +279,20 @@ async def test_what_a_sockets_handler_settled_is_not_charged_again():
     texts = [json.dumps({"input": TEXT}), "{}"]
     await converse(guard, texts, path="/v1/responses", client=("127.0.0.1", 1))
     assert (await guard.usage("127.0.0.1"))[0]["used"] == 7
+
+
+async def test_a_reservation_counts_while_it_is_open_and_ends_with_the_answer():
+    async def app(scope, receive, send):
+        seen.append((await scope["limits"].usage())[0]["used"])
+        if len(seen) == 1:
+            seen.append(await call(guard, body, **CHAT))
+            await answering([USAGE])(scope, receive, send)
+            seen.append((await scope["limits"].usage())[0]["used"])  # A background task is next.
+
+    guard, seen = LimitsMiddleware(app, Policy.preset("openai", quota="3000 tokens/day")), []
+    body = dumps({"messages": MESSAGES, "max_tokens": 1500})
+    answer = await call(guard, body, **CHAT)
+    reserved, second, used = seen
+    assert (reserved, used) == (READ + 1500, 1234)
+    assert (second.status, second.headers["retry-after"]) == (429, "5")
+    assert ";r=1000;" in answer.headers["ratelimit"]

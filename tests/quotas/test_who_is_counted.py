@@ -2,6 +2,7 @@
 
 from ipaddress import ip_address
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from fastapi import Depends, FastAPI, Header, Request
@@ -113,3 +114,27 @@ async def test_a_client_that_has_no_name_is_read_and_reset_by_its_address():
     assert (await guard.usage(ip_address("127.0.0.1")))[0]["used"] == 1
     await guard.reset(ip_address("127.0.0.1"))
     assert (await guard.usage(ip_address("127.0.0.1")))[0]["used"] == 0
+
+
+@pytest.mark.parametrize(
+    ("period", "span"),
+    [("second", "a second"), ("minute", "60 seconds"), ("hour", "60 minutes"), ("week", "7 days")],
+)
+async def test_a_refusal_says_how_long_in_plain_words(period, span):
+    guard = LimitsMiddleware(Spy(), Policy(quota=f"1/{period}"))
+    with patch("time.time", lambda: 1e9):
+        await call(guard)
+        assert (await call(guard)).json["detail"].endswith(f"starts again in {span}.")
+
+
+async def test_a_day_and_a_calendar_day_are_counted_apart():
+    guard = LimitsMiddleware(Spy(), Policy(quota="5/day"))
+    await call(guard)
+    assert (await guard.usage("127.0.0.1", Policy(quota="5/calendar day")))[0]["used"] == 0
+
+
+async def test_usage_without_a_plan_covers_those_that_have_been_seen():
+    pro = Policy(quota="5/hour")
+    guard = LimitsMiddleware(Spy(), policy_for=lambda scope: pro)
+    await call(guard)
+    assert [(row["period"], row["used"]) for row in await guard.usage("127.0.0.1")] == [("hour", 1)]

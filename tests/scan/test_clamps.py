@@ -107,3 +107,16 @@ def test_query_caps():
         "tag[]=ab&tag[]=cd": (413, "max_total_bytes", "?tag[]"),
     }.items():
         assert refused(policy, b"", request=f"GET /x?{query}") == expected
+
+
+def test_the_header_counts_the_clamps_that_it_has_no_room_for():
+    answer, _ = send(route(fields={"[*]": Rule(clamp_max=1)}), dumps([5] * 500))
+    *listed, rest = answer.headers["limits-clamped"].split(", ")
+    assert rest == f"+{500 - len(listed)} more"
+
+
+def test_a_body_that_becomes_utf8_is_labelled_so():
+    label = {"content-type": "application/json; charset=utf-16", "x-note": "a; charset=utf-16"}
+    _, spy = send(route(format="json"), '{"a": 1}'.encode("utf-16"), headers=label)
+    assert spy.headers["content-type"] == "application/json; charset=utf-8"
+    assert spy.headers["x-note"] == label["x-note"]
