@@ -1,5 +1,6 @@
 """The rules for the tools of a fastmcp server, which ``app.mcp()`` makes too."""
 
+import sys
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -12,6 +13,7 @@ from limits_middleware.policy.schemas.places import Unfolding
 from limits_middleware.policy.schemas.shapes import reachable
 from limits_middleware.policy.schemas.stating import unusable
 from limits_middleware.rules.errors import at
+from limits_middleware.rules.paths import Wildcard
 from limits_middleware.rules.rule import Rule
 
 
@@ -26,14 +28,13 @@ def tools_at(served: Served, app: Any) -> dict[str, dict[str, Rule]] | None:
 
 
 def _rules_of(tool: Any) -> dict[str, Rule]:
-    """A tool's function says what it really takes. One from another server has only a schema."""
-    from fastmcp.server.dependencies import without_injected_parameters
-
-    if getattr(tool, "fn", None) is None:
+    """A tool's function says what it really takes. Any other kind of tool has only a schema."""
+    module = sys.modules.get("fastmcp.server.dependencies")
+    as_called = getattr(module, "without_injected_parameters", None)
+    if as_called is None or type(tool).__name__ != "FunctionTool":
         return dict(derive.from_mcp_tools([tool], "/").routes[0].tools.get(tool.name, {}))
-    function: Any = without_injected_parameters(tool.fn)
-    schema = TypeAdapter(function).core_schema
-    root = TypeReader(LEAST_CHARS, LEAST_ITEMS).read(schema)
+    root = TypeReader(LEAST_CHARS, LEAST_ITEMS).read(TypeAdapter(as_called(tool.fn)).core_schema)
+    root.inside.pop(Wildcard.ITEM, None)  # MCP has no positional arguments.
     with at(tool.name):
         texts = (node for node in reachable([root], Type.children) if node.kind is Kind.JSON)
         if any(node.rules for node in reachable((t.inner[0] for t in texts), Type.children)):

@@ -7,7 +7,7 @@ from statistics import median
 
 import pytest
 
-from benchmarks.simulator.backends import Sessions
+from benchmarks.simulator.backends import ConnectionPool, Sessions
 from benchmarks.simulator.world import Call
 from limits_middleware import Policy, RoutePolicy
 from tests.support.worlds import Service
@@ -304,3 +304,47 @@ def test_a_tool_that_is_in_use_keeps_its_place_among_made_up_ones():
     seats = service.gauge_at(125.05, "seats_in_use", "POST /work tool_0")
     service.run()
     assert seats == [1]
+
+
+def test_a_limit_grows_with_the_pool():
+    small, large = ConnectionPool(5), ConnectionPool(30)
+    service = Service()
+    service.route("/work", lambda call: (small if service.now < 12 else large).work(call, 0.2))
+    service.offer("/work", lambda t: 10 if t < 2 else 70 if t < 12 else 160, 22, 200, patience=2)
+    limits = [service.gauge_at(t, "concurrency_limit") for t in (11.9, 20)]
+    assert service.run().answered(17, 20) > 0.85 * 150 * 3
+    assert 0 < limits[0][0] < 20 < limits[1][0]
+
+
+def test_a_limit_shrinks_again_once_answers_are_late():
+    small, large = ConnectionPool(5), ConnectionPool(30)
+    service = Service()
+    service.route("/work", lambda call: (large if 12 < service.now < 18 else small).work(call, 0.2))
+    service.offer("/work", lambda t: 10 if t < 2 else 70 if t < 12 else 160, 30, 200, patience=2)
+    limits = [service.gauge_at(t, "concurrency_limit") for t in (17.9, 29)]
+    service.run()
+    assert limits[0][0] > 30 > 20 > limits[1][0]
+
+
+def test_a_limit_is_raised_where_more_at_once_gets_more_answered():
+    async def decode(call):
+        inside.add(call)
+        for _ in range(10):
+            await asyncio.sleep(0.02 + 0.002 * len(inside))
+        inside.remove(call)
+
+    service, inside = Service(), set()
+    service.route("/work", decode)
+    service.offer("/work", lambda t: 5 if t < 2 else 80, 40, 200, patience=4)
+    assert service.run().answered(30, 38) > 0.75 * 50 * 8  # Batches without end would serve 50.
+
+
+def test_a_route_with_many_cache_hits_is_not_limited(caplog):
+    async def cached(call):
+        await (asyncio.sleep(0) if call.random.random() < 0.7 else service.work(call))
+
+    service = Service()
+    service.route("/work", cached)
+    service.offer("/work", lambda t: 10 if t < 2 else 300, 10, 200, patience=2)
+    service.run()
+    assert lines(caplog) == []

@@ -301,6 +301,7 @@ def test_a_router_of_ones_own_and_an_app_that_is_mounted_in_itself():
         (Annotated[str, StringConstraints(strip_whitespace=True, max_length=3)], " ADA ", True),
         (Annotated[list[Short], BeforeValidator(str.split)], "a b", True),
         (model(Short, Field(alias="b"), populate_by_name=True), {"a": LONG}, False),
+        (Short, FINE, True),
         (model(SkipJsonSchema[Short], ""), {"a": LONG}, False),
     ],
 )
@@ -308,7 +309,7 @@ def test_a_tool_is_read_as_its_function_validates(kind, value, runs):
     app, ran = protect(FastAPI()), []
 
     @app.mcp().tool
-    def save(given: kind) -> None:
+    def save(given: kind, note: Annotated[str, Rule(max_bytes="MAX_FACT_BYTES")] = "") -> None:
         ran.append(given)
 
     params = {"name": "save", "arguments": {"given": value}}
