@@ -14,6 +14,8 @@ SAMPLE = 24
 """How many requests are judged together. A mean of so many is good to about a fifth."""
 LATE_STREAK = 48
 """So many late requests in a row are no accident, even where only two in three usually are."""
+LUCKY_ONE_IN = 8
+"""A pool may let a newcomer jump its queue, so a slowdown outlasts prompt answers this rare."""
 TREND = 1.0
 """The span over which a rate, or the growth of a backlog, is judged."""
 CLEAR_CHANGE = 1.5

@@ -15,6 +15,7 @@ from limits_middleware.control.constants import (
     LATE_FACTOR,
     LATE_MARGIN,
     LATE_STREAK,
+    LUCKY_ONE_IN,
     SAMPLE,
     TOLERATED_LOSS,
     TREND,
@@ -59,11 +60,13 @@ class Outcome(NamedTuple):
 
 @dataclass(slots=True)
 class Slowdown:
-    """A run of late requests, with no prompt answer among them."""
+    """A run of late requests, with hardly a prompt answer among them."""
 
     began: float
     answers_before: int
     late: int = 0
+    recently_late: int = 0
+    """Each prompt answer takes some of these away. The slowdown ends when there are too few."""
     outcomes: deque[Outcome] = field(default_factory=lambda: deque(maxlen=SAMPLE))
 
 
@@ -180,7 +183,9 @@ class Lane(Seats):
         is_late = began is None
         seconds = now - (self.late.pop(request) if began is None else began)
         if 0 < status < 400 and not is_late:
-            self.slowdown = None
+            if self.slowdown is not None:
+                self.slowdown.recently_late -= LUCKY_ONE_IN
+                self.slowdown = self.slowdown if self.slowdown.recently_late >= 0 else None
         elif not (is_late or 0 < status < 400):
             return None  # A quick failure has skipped the work, so it says nothing of the queue.
         elif self.slowdown is not None:
@@ -222,6 +227,7 @@ class Lane(Seats):
             request.watch_client()
             self.slowdown = self.slowdown or Slowdown(now, self.answers)
             self.slowdown.late += 1
+            self.slowdown.recently_late = min(self.slowdown.recently_late + 1, LATE_STREAK)
         if not self.inside:
             self.slowdown = None
 

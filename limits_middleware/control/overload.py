@@ -59,7 +59,8 @@ class _Limit:
     least_seats: float = 1
     shortfall: float = 0
     """How many fewer have been answered than the full rate allows, while requests waited."""
-    has_had_an_answer: bool = False
+    drained_at: float = -math.inf
+    """When the last of the old queue's requests was answered, so far."""
     timed_from: float = math.inf
     """The old queue had gone by then, so later requests show the time that the work takes."""
     timed: int = 0
@@ -97,6 +98,9 @@ class Overload:
         limit = self._limits[lane]
         limit.answered_at = now
         began = now - seconds
+        if began < limit.began:
+            limit.drained_at = now
+            limit.slow_time = max(limit.slow_time, lane.mean)
         if began < limit.began or not lane.is_enforced:
             return
         if lane.state is MEASURING:
@@ -144,15 +148,13 @@ class Overload:
             lane.size = max(math.ceil(full_rate * target), 1)
 
     def _time(self, lane: Lane, limit: _Limit, seconds: float, now: float) -> None:
-        if not limit.has_had_an_answer:  # It went in behind the whole queue.
-            limit.has_had_an_answer = True
-            limit.slow_time = max(limit.slow_time, seconds)
+        # Some old requests may never end. But a prompt answer alone doesn't show that the rest
+        # have gone, since a pool may let a newcomer jump its queue.
+        is_prompt = seconds < limit.target and now - max(limit.drained_at, limit.began) > TREND
         if now - seconds >= limit.timed_from:
             limit.timed += 1
             limit.timed_mean += (seconds - limit.timed_mean) / limit.timed
-        elif limit.timed_from == math.inf and (
-            seconds < limit.target or lane.inside <= DRAINED * lane.size
-        ):
+        elif limit.timed_from == math.inf and (is_prompt or not _is_crowded(lane)):
             limit.timed_from = now
             limit.full_rate = max(limit.full_rate, rate_since_slowing(lane, now))
 
@@ -182,7 +184,10 @@ class Overload:
         if now - limit.needed_at > CALM:
             self._lift(lane)
             return
-        _count_shortfall(lane, limit, passed, is_binding=waiting > 0 and lane.used >= 1)
+        # While the old queue drains the app has all the work that it can do, whatever the limit.
+        is_draining = lane.state is MEASURING and limit.timed_from == math.inf and _is_crowded(lane)
+        is_binding = waiting > 0 and lane.used >= 1 and not is_draining
+        _count_shortfall(lane, limit, passed, is_binding=is_binding)
         is_short = limit.shortfall > max(SAMPLE, limit.full_rate * TREND)
         if lane.state is LIMITING and is_short:
             # Some apps do more with more inside, and one that calls itself may need another seat.
@@ -209,6 +214,10 @@ def _is_slow(lane: Lane, now: float) -> bool:
     if lane.slowdown is None or not (lane.is_automatic and lane.is_established and lane.answers):
         return False
     return now - lane.slowdown.began >= TREND / 2 and lane.usual < max(lane.max_wait, TREND)
+
+
+def _is_crowded(lane: Lane) -> bool:
+    return lane.inside > DRAINED * lane.size
 
 
 def _count_shortfall(lane: Lane, limit: _Limit, passed: float, *, is_binding: bool) -> None:

@@ -348,3 +348,19 @@ def test_a_route_with_many_cache_hits_is_not_limited(caplog):
     service.offer("/work", lambda t: 10 if t < 2 else 300, 10, 200, patience=2)
     service.run()
     assert lines(caplog) == []
+
+
+@pytest.mark.parametrize(("lucky", "slower"), [(0.05, 1), (0, 5)], ids=["queue jumpers", "a dip"])
+def test_a_trial_outlasts_what_happens_while_the_old_queue_drains(lucky, slower):
+    async def query(call):
+        """An async SQLAlchemy pool may serve a newcomer first, and shrinks when none comes."""
+        if call.random.random() < lucky:
+            return await asyncio.sleep(0.1)
+        async with connections:
+            await asyncio.sleep(0.1 * (slower if 7 < service.now < 14 else 1))
+
+    service, connections = Service(), asyncio.Semaphore(5)
+    for path in ("/a", "/b", "/c", "/d"):
+        service.route(path, query)
+        service.offer(path, lambda t: 2 if t < 2 else 40, 28, 200, patience=2)
+    assert service.run().answered(22, 26) > 0.85 * 50 * 4
