@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from importlib.util import find_spec
 
 import anyio
 import pytest
@@ -184,5 +185,8 @@ async def test_an_apps_own_refusal_is_reported_and_answered_in_the_routes_dialec
     guard = LimitsMiddleware(api, policy, on_refusal=lambda refusal, _: refusals.append(refusal))
     assert (await call(guard)).json["error"]["code"] == "MAX_FRAGMENTS"
     asked = '{"jsonrpc": "2.0", "id": 7, "method": "m"}'
-    _, answer, close = await converse(guard, [asked], connect=True)
-    assert (json.loads(answer["text"])["id"], close["code"], len(refusals)) == (7, 1008, 2)
+    _, *answers, close = await converse(guard, [asked], connect=True)
+    assert (close["code"], len(refusals)) == (1008, 2)
+    # An early Starlette gives its handlers a new socket, which doesn't know that it is open.
+    can_answer = find_spec("starlette._exception_handler") is not None
+    assert [json.loads(answer["text"])["id"] for answer in answers] == [7] * can_answer
