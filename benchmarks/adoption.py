@@ -44,14 +44,14 @@ EMPTY: list[object] = [{}] * 990_000
 BODIES: dict[str, tuple[str, object]] = {
     "900,000 wrong values under a key of 1 KB": ("/map", {"k" * 1000: [""] * 900_000}),
     "990,000 models that lack ten required keys": ("/required", EMPTY),
-    "The same as `Json[...]`": ("/json", {"lines": json.dumps(EMPTY)}),
+    "`Json[...]` of models that lack keys": ("/json", {"lines": json.dumps(EMPTY)}),
     "The same, for a union of three models": ("/union", EMPTY),
-    "A map of 400,000 such models": ("/models_by_key", {str(n): {} for n in range(400_000)}),
+    "A map of 400,000 wrong models": ("/models_by_key", {str(n): {} for n in range(400_000)}),
     "400,000 keys that a model forbids": ("/strict", {str(n): 0 for n in range(400_000)}),
     "24,000 models of 40 defaults, then a wrong one": ("/defaults", [*EMPTY[:24_000], 1]),
     "99,000 models of 40 defaults": ("/defaults", EMPTY[:99_000]),
     "300,000 models of one default, then a wrong one": ("/small", [*EMPTY[:300_000], 1]),
-    "The same as `Json[...]`, valid but for the last": (
+    "`Json[...]` of models, valid but for the last": (
         "/json",
         {"small": json.dumps([*EMPTY[:300_000], 1])},
     ),
